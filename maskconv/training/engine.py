@@ -54,7 +54,8 @@ class Engine:
         self._scaler.update()
         if self.schedule is not None:
             self.schedule.step()
-        return torch.stack([loss.detach().float(), 100 * (logits.argmax(1) == labels).float().mean()])
+        classes = labels.argmax(1) if labels.is_floating_point() else labels  # a mixed image counts as its larger part
+        return torch.stack([loss.detach().float(), 100 * (logits.argmax(1) == classes).float().mean()])
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> tuple[float, float, float]:
