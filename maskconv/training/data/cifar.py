@@ -1,6 +1,5 @@
 """The official CIFAR archives: the python and the binary version, packed or unpacked."""
 
-import codecs
 import io
 import pickle
 import tarfile
@@ -39,6 +38,16 @@ class Version:
 
 
 @dataclass(frozen=True)
+class Hub:
+    """The copy in Hugging Face's repository `uoft-cs/<name>`. `files` gives each file's SHA-256."""
+
+    revision: str
+    folder: str
+    label_column: str
+    files: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Cifar:
     name: str
     classes: int
@@ -46,6 +55,7 @@ class Cifar:
     md5: str
     python: Version
     binary: Version
+    hub: Hub
     labels_key: str
     names_key: str
     label_bytes: int
@@ -66,6 +76,15 @@ CIFARS = {
         binary=Version(
             "cifar-100-binary.tar.gz", "cifar-100-binary", ("train.bin",), "test.bin", "fine_label_names.txt"
         ),
+        hub=Hub(
+            "aadb3af77e9048adbea6b47c21a81e47dd092ae5",
+            "cifar100",
+            "fine_label",
+            {
+                "train-00000-of-00001.parquet": "694865d6b990e234804f01268586c41e88bcbbb75e20858432c05ad4081aca23",
+                "test-00000-of-00001.parquet": "98776c529bb146a9c791229df74a5cf076be9b43d82dbbd334b6a7788d73dc68",
+            },
+        ),
         labels_key="fine_labels",
         names_key="fine_label_names",
         label_bytes=2,
@@ -82,6 +101,15 @@ CIFARS = {
             tuple(f"{batch}.bin" for batch in _BATCHES),
             "test_batch.bin",
             "batches.meta.txt",
+        ),
+        hub=Hub(
+            "0b2714987fa478483af9968de7c934580d0bb9a2",
+            "plain_text",
+            "label",
+            {
+                "train-00000-of-00001.parquet": "8428b53a88a11ac374111006708df51469e315a22ac6d66470afd9c78d2ae883",
+                "test-00000-of-00001.parquet": "841389e6f2d64f28bf17310e430aebac20ec3ba611a3c5e231dc93c645ce84de",
+            },
         ),
         labels_key="labels",
         names_key="label_names",
@@ -156,7 +184,7 @@ def _parse(cifar: Cifar, contents: dict[str, bytes], source: Path) -> Dataset:
 
 def _pickled_batch(cifar: Cifar, contents: bytes) -> Split:
     batch = _unpickle(contents)
-    return _batch(cifar, batch["data"], np.asarray(batch[cifar.labels_key]))
+    return checked_split(cifar, batch["data"], np.asarray(batch[cifar.labels_key]))
 
 
 def _binary_batch(cifar: Cifar, contents: bytes) -> Split:
@@ -165,10 +193,10 @@ def _binary_batch(cifar: Cifar, contents: bytes) -> Split:
         raise ValueError(f"{len(contents)} bytes are not a whole number of {record}-byte records")
     records = np.frombuffer(contents, np.uint8).reshape(-1, record)
     # CIFAR-100 gives the coarse label first, then the fine one.
-    return _batch(cifar, records[:, cifar.label_bytes :], records[:, cifar.label_bytes - 1])
+    return checked_split(cifar, records[:, cifar.label_bytes :], records[:, cifar.label_bytes - 1])
 
 
-def _batch(cifar: Cifar, pixels: np.ndarray, labels: np.ndarray) -> Split:
+def checked_split(cifar: Cifar, pixels: np.ndarray, labels: np.ndarray) -> Split:
     if not len(labels) or pixels.dtype != np.uint8 or pixels.shape != (len(labels), PIXELS):
         raise ValueError(f"it has {len(labels)} labels and {pixels.dtype} pixels of shape {pixels.shape}")
     if labels.min() < 0 or labels.max() >= cifar.classes:
@@ -181,8 +209,7 @@ def _pickled_names(cifar: Cifar, contents: bytes) -> list[str]:
 
 
 def _text_names(cifar: Cifar, contents: bytes) -> list[str]:
-    utf16 = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    lines = contents.decode("utf-16" if utf16 else "utf-8-sig").splitlines()
+    lines = contents.decode("utf-8-sig").splitlines()
     return _counted(cifar, [line.strip() for line in lines if line.strip()])
 
 

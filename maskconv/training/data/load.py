@@ -19,6 +19,7 @@ from maskconv.training.data.cifar import (
     unpacked_files,
 )
 from maskconv.training.data.dataset import Dataset, Split, balanced_sample, fingerprint
+from maskconv.training.data.parquet import parquet_files, read_parquet
 from maskconv.training.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ def _load_whole(name: str, root: str | None, image_size: int) -> Dataset:
     if not location:
         if cifar is None:
             raise UserError("data=folder needs data.root=PATH: a folder that holds train/ and test/ or val/.")
-        return _load_packed(cifar, download.fetch(cifar))
+        location = str(download.fetch(cifar))
 
     path = Path(location).expanduser().resolve()
     if not path.exists():
@@ -79,26 +80,36 @@ def _load_whole(name: str, root: str | None, image_size: int) -> Dataset:
         problem = f"holds no {name}" if cifar else "holds no train/ folder"
     wanted = "a folder that holds train/ and test/ or val/, each with a folder for each class"
     if cifar:
-        wanted = f"{cifar.python.archive}, packed or unpacked, or {wanted}. Unset it to download the data"
+        wanted = (
+            f"{cifar.python.archive}, packed or unpacked, its Parquet files, or {wanted}. Unset it to download the data"
+        )
     raise UserError(f"{setting} is {path}, which {problem}. Give {wanted}.")
 
 
 def _find_cifar(cifar: Cifar, path: Path) -> Dataset | None:
     if path.is_file():
-        return _load_packed(cifar, path)
+        if path.suffix.lower() == ".parquet":
+            return _load_parquet(cifar, path.parent)
+        return cached(cifar.name, IMAGE_SIZE, path, [path], lambda: read_packed(cifar, path))
     # What bears the data set's own name comes before a train/ folder, which could be any data set's.
     unpacked = [version.folder for version in cifar.versions]
     packed = [version.archive.removesuffix(suffix) for version in cifar.versions for suffix in ("", ".gz")]
-    for name in (*unpacked, *packed, cifar.name, f"cifar-{cifar.classes}"):
+    for name in (*unpacked, *packed, cifar.name, f"cifar-{cifar.classes}", cifar.hub.folder):
         if (inner := folders.child(path, name)) and (dataset := _find_cifar(cifar, inner)):
             return dataset
     if files := unpacked_files(cifar, path):
         return cached(cifar.name, IMAGE_SIZE, path, files, lambda: read_unpacked(cifar, files))
-    return _load_folders(cifar.name, path, IMAGE_SIZE)
+    return _load_folders(cifar.name, path, IMAGE_SIZE) or _load_parquet(cifar, path)
 
 
-def _load_packed(cifar: Cifar, path: Path) -> Dataset:
-    return cached(cifar.name, IMAGE_SIZE, path, [path], lambda: read_packed(cifar, path))
+def _load_parquet(cifar: Cifar, folder: Path) -> Dataset | None:
+    train, test = parquet_files(folder, "train"), parquet_files(folder, "test")
+    if not train and not test:
+        return None
+    if not train or not test:
+        lacking = "test" if train else "train"
+        raise UserError(f"{folder} lacks {lacking}-00000-of-00001.parquet. Download it from uoft-cs/{cifar.name}.")
+    return cached(cifar.name, IMAGE_SIZE, folder, train + test, lambda: read_parquet(cifar, train, test))
 
 
 def _load_folders(name: str, path: Path, image_size: int) -> Dataset | None:

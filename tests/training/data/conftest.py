@@ -4,9 +4,13 @@ import tarfile
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from maskconv.training.data.cifar import CIFARS
+from maskconv.training.data.parquet import CLASS_NAMES
 
 
 @pytest.fixture(autouse=True)
@@ -14,9 +18,15 @@ def cache(tmp_path, monkeypatch):
     """An empty cache, no data named by the environment, and no address to download from."""
     monkeypatch.setenv("MASKCONV_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("MASKCONV_DATA", raising=False)
+    monkeypatch.setenv("HF_ENDPOINT", (tmp_path / "nothing").as_uri())
     for name, cifar in CIFARS.items():
         monkeypatch.setitem(CIFARS, name, replace(cifar, url=(tmp_path / "nothing").as_uri()))
     return tmp_path / "cache"
+
+
+def png(image):
+    Image.fromarray(image.transpose(1, 2, 0)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 class FakeCifar:
@@ -25,7 +35,7 @@ class FakeCifar:
     def __init__(self, name):
         self.name, self.count = name, int(name.removeprefix("cifar"))
         random = np.random.RandomState(0)
-        self.classes = tuple(f"class_{index:03}" for index in range(self.count))
+        self.classes = tuple(CLASS_NAMES[name].split())
         self.train, self.test = (
             (random.randint(256, size=(size, 3, 32, 32), dtype=np.uint8), random.permutation(size) % self.count)
             for size in (2 * self.count, self.count)
@@ -75,6 +85,15 @@ class FakeCifar:
                 member.size = len(contents)
                 archive.addfile(member, io.BytesIO(contents))
         return path
+
+    def parquet(self, folder, order=slice(None)):
+        """Hugging Face's files, with the training images in `order`."""
+        folder.mkdir(parents=True)
+        for split, (images, labels) in {"train": [array[order] for array in self.train], "test": self.test}.items():
+            columns = {"img": [{"bytes": png(image), "path": None} for image in images]}
+            columns |= {"fine_label": labels, "coarse_label": labels // 5} if self.count == 100 else {"label": labels}
+            pq.write_table(pa.table(columns), folder / f"{split}-00000-of-00001.parquet", row_group_size=7)
+        return folder
 
     def assert_is(self, dataset):
         assert (dataset.name, dataset.classes, dataset.generated) == (self.name, self.classes, False)

@@ -49,11 +49,10 @@ def test_reads_copies_pickled_again(cifar10, tmp_path, protocol):
     cifar10.assert_is(load_dataset("cifar10", str(cifar10.unpack(tmp_path, protocol=protocol))))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_class_names_as_windows_saves_them(cifar10, tmp_path, encoding):
+def test_class_names_as_windows_saves_them(cifar10, tmp_path):
     folder = cifar10.unpack(tmp_path, "binary")
     (folder / "batches.meta.txt").unlink()
-    (folder / "BATCHES.META.TXT").write_bytes((" \r\n".join(cifar10.classes) + "\r\n\r\n").encode(encoding))
+    (folder / "BATCHES.META.TXT").write_bytes((" \r\n".join(cifar10.classes) + "\r\n\r\n").encode("utf-8-sig"))
     cifar10.assert_is(load_dataset("cifar10", str(folder)))
 
 
