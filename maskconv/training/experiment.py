@@ -16,6 +16,7 @@ from maskconv.training.config import Config
 from maskconv.training.console import show_log
 from maskconv.training.data import load_dataset
 from maskconv.training.errors import CheckFailed, UserError, first_line
+from maskconv.training.forecast import announce_cpu_time
 from maskconv.training.hardware import Hardware, choose_hardware
 from maskconv.training.loop import Training
 from maskconv.training.models import check_model
@@ -49,6 +50,7 @@ def open_session(config: Config, hardware: Hardware, world: World) -> Session:
     check_mask(config.mask)
     if config.cuda_graphs and hardware.device.type != "cuda":
         raise UserError(f"cuda_graphs=true needs a GPU, and the device is {hardware.device}. Use compile=true.")
+    announce_cpu_time(config, hardware, world.size)
     data = config.data
     limits = {"train_limit": data.train_limit, "test_limit": data.test_limit}
     dataset = load_dataset(data.name, data.root, image_size=data.image_size, **limits)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from maskconv.training.errors import UserError
+from maskconv.training.nvidia import refuse_unusable_card
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def choose_hardware(device_name: str, precision: str, local_rank: int | None = N
     device = _choose_device(device_name, local_rank)
     if device.type != "cuda":
         return Hardware(device, torch.float32 if precision == "auto" else getattr(torch, precision))
+    refuse_unusable_card(device.index)  # torch lists a card that it has no kernels for
     torch.cuda.set_device(device)
     torch.backends.cudnn.benchmark = True
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -59,6 +61,8 @@ def choose_hardware(device_name: str, precision: str, local_rank: int | None = N
 
 def _choose_device(name: str, local_rank: int | None) -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name.startswith(("auto", "cuda")) and not available["cuda"]:
+        refuse_unusable_card()
     if name == "auto":
         name = next(kind for kind, present in available.items() if present)
     kind, _, index = name.partition(":")

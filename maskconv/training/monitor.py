@@ -66,8 +66,6 @@ class LeaderMonitor(Monitor):
         total = remaining + later * self._steps * seconds_per_step
         others = f", {duration(total)} in total with the {later} after it" if later else " in total"
         log.info("  Expected training time: %s for this run%s.", duration(remaining), others)
-        if self._run.recipe["device"] == "cpu":
-            log.info("  Presets that suit a CPU: experiment=cpu, experiment=small and experiment=demo.")
 
     def epoch_done(self, step: int, record: EpochRecord) -> None:
         layers = count_weights(self._model)

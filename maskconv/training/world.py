@@ -4,6 +4,7 @@ import atexit
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,9 @@ from torch import Tensor
 from maskconv.training.errors import CheckFailed, UserError
 
 Value = TypeVar("Value")
+
+# Processes wait for a node that is still downloading, which can take far longer than NCCL's default of 10 minutes.
+_PATIENCE = timedelta(hours=3)
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def join_world(device: torch.device) -> World:
         raise UserError("MPS cannot train in several processes. Use device=cpu, or run without torchrun.")
     # The group outlives the job, as the next job of a sweep could not join a new one at the same address.
     if not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
         atexit.register(dist.destroy_process_group)
     return current_world()
 
