@@ -363,3 +363,21 @@ def test_the_name_tells_the_dimensions(function):
 def test_a_transposed_convolution_is_refused_rather_than_blamed(subject):
     with pytest.raises(TypeError, match="transposed"):
         audit(subject)
+
+
+def test_no_copy_changes_device_and_precision_at_once():
+    """From MPS, such a copy to float64 writes nothing."""
+    targets = set()
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.to:
+                given = [*args[1:], *(kwargs or {}).values()]
+                targets.add(
+                    tuple(any(isinstance(v, kind) for v in given) for kind in (str | torch.device, torch.dtype))
+                )
+            return function(*args, **kwargs or {})
+
+    with Watch():
+        assert audit(lambda input, weight: F.conv2d(input, weight)).ok
+    assert targets == {(True, False), (False, True)}

@@ -116,7 +116,7 @@ class Trial:
             return None
         layout = _FORMATS.get(tensor.dim()) if self.case.channels_last else None
         dtype = self.case.dtype if tensor.is_floating_point() else tensor.dtype
-        return tensor.to(self.bench.device, dtype, copy=True, memory_format=layout or torch.contiguous_format)
+        return tensor.to(dtype).to(self.bench.device, copy=True, memory_format=layout or torch.contiguous_format)
 
     def _check(self, quantity: str, tensor: Tensor | None, expected: dict[str, Tensor]) -> None:
         actual = self.observed[quantity] = None if tensor is None else _read(tensor)
@@ -161,4 +161,5 @@ _DISAGREES = Mismatch("equals stock PyTorch's, but not the finite differences of
 
 
 def _read(tensor: Tensor) -> Tensor:
-    return plain(tensor).to("cpu", torch.float64, copy=True)
+    # Moved first: a copy from MPS that also converts to float64 writes nothing.
+    return plain(tensor).cpu().to(torch.float64, copy=True)
