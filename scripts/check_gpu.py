@@ -1,37 +1,85 @@
-"""Run the CUDA tests, the benchmarks and the full CIFAR-100 recipe on a GPU, a piece of ten minutes at a time.
+"""Check maskconv on a GPU in 25 minutes: the CUDA tests, experiment=quick for both arms, then a short benchmark.
 
-Repeat the command until it is done. Exit status: 0 all passed, 1 a stage failed, 75 there is more to do.
+Writes one table, table.md. If time runs out, the same command goes on.
+Exit status: 0 all passed, 1 something failed, 75 there is more to do.
 """
 
 import argparse
+import hashlib
+import importlib.util
 import json
+import multiprocessing
 import os
+import re
 import shlex
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
+from maskconv.cli import exit_status
 from maskconv.files import write_text
+from maskconv.training.compose import compose
+from maskconv.training.console import show_log
+from maskconv.training.data import load_dataset
+from maskconv.training.hardware import choose_hardware
+from maskconv.training.runs import Run, plan_runs
 
 ROOT = Path(__file__).resolve().parents[1]
 FORMAT_VERSION = 1
 UNFINISHED = 75
 _SECONDS_TO_SAVE = 45
+# The top-1 that experiment=quick aims at. The lowest published figure for 200 epochs is 77.39.
+AIM = 77.0
+# With any other override the recipe is no longer the one that AIM is for.
+_KEEP_THE_AIM = {"data.root", "seeds", "precision", "kernel", "compile", "cuda_graphs", "twin_steps", "reference"}
+_TRAININGS = {"quick": "`experiment=quick`", "recipe": "Full recipe"}
+_STEPS = {"eager": "eager", "graphs": "CUDA graphs"}
+_OTHERS = {"overhead": "benchmark_overhead.py", "speed": "benchmark_step.py", "loading": "benchmark_loading.py"}
+
+Stages = dict[str, list[str]]
+Line = tuple[str, str, str]
 
 
-def stages(output: Path, overrides: list[str]) -> dict[str, list[str]]:
-    """Python's arguments for each stage. The long ones resume by themselves."""
+def stages(output: Path, overrides: list[str], full: bool = False) -> Stages:
+    """Python's arguments for each stage, the most valuable first. The long ones resume by themselves."""
     tests = sorted(path for path in ROOT.glob("tests/**/test_*.py") if "mark.cuda" in path.read_text(encoding="utf-8"))
-    return {
+    train = ["train.py", "mask=magnitude_50", "device=cuda", f"output='{output / 'runs'}'"]
+    # Each set of overrides has its own times, as it has its own runs.
+    times = output / f"steps-{hashlib.sha256(shlex.join(overrides).encode()).hexdigest()[:8]}"
+    steps = ["scripts/benchmark_training.py", "device=cuda", *overrides]
+    short = {
         **{f"{path.parent.name}-{path.stem}": ["-m", "pytest", "-q", "-m", "cuda", str(path)] for path in tests},
+        "quick": [*train, "experiment=quick", *overrides],
+        "eager": [*steps, "cuda_graphs=false", "--output", f"{times}-eager.json"],
+        "overhead": ["scripts/benchmark_overhead.py", "--device=cuda"],
+        "graphs": [*steps, "cuda_graphs=true", "--output", f"{times}-graphs.json"],
+    }
+    long = {
         "speed": ["scripts/benchmark_step.py", "--device=cuda", f"--output={output / 'speed.json'}"],
         "loading": ["scripts/benchmark_loading.py", "device=cuda", *overrides],
-        "recipe": ["train.py", "mask=magnitude_50", "device=cuda", f"output='{output / 'runs'}'", *overrides],
+        "recipe": [*train, *overrides],
     }
+    return short | long if full else short
+
+
+def prepare(todo: Stages) -> tuple[str, dict[str, list[Run]]]:
+    """Check the GPU and the overrides, and fetch the data. Returns the set-up in words, and each training's runs."""
+    runs = {}
+    for name in (name for name in _TRAININGS if name in todo):
+        config = compose(todo[name][1:])
+        hardware, data = choose_hardware(config.device, config.precision), config.data
+        limits = {"train_limit": data.train_limit, "test_limit": data.test_limit}
+        with show_log(visible=True):
+            dataset = load_dataset(data.name, data.root, image_size=data.image_size, **limits)
+        runs[name] = plan_runs(config, dataset, hardware, 1)
+    images = dataset.name + (" (generated images)" if dataset.generated else "")
+    return f"{config.model.name} on {images}: {hardware}, torch {torch.__version__}", runs
 
 
 def run_until(deadline: float, arguments: list[str], log: Path) -> int | None:
@@ -46,7 +94,10 @@ def run_until(deadline: float, arguments: list[str], log: Path) -> int | None:
     finally:
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGTERM)  # training saves a checkpoint on this
-            process.wait()
+            try:
+                process.wait(_SECONDS_TO_SAVE)
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def read_record(output: Path) -> dict[str, int]:
@@ -66,11 +117,15 @@ def write_record(output: Path, statuses: dict[str, int]) -> None:
     write_text(output / "stages.json", json.dumps({"format_version": FORMAT_VERSION, "statuses": statuses}, indent=1))
 
 
-def run_stages(todo: dict[str, list[str]], output: Path, seconds: float) -> int:
+def _key(name: str, arguments: list[str]) -> str:
+    return f"{name}: {shlex.join(arguments)}"
+
+
+def run_stages(todo: Stages, output: Path, seconds: float) -> int:
     deadline, statuses, failed = time.monotonic() + seconds, read_record(output), False
     output.mkdir(parents=True, exist_ok=True)
     for name, arguments in todo.items():
-        if (command := f"{name}: {shlex.join(arguments)}") not in statuses:
+        if (command := _key(name, arguments)) not in statuses:
             if (status := run_until(deadline, arguments, output / f"{name}.log")) is None:
                 print(f"{name}: out of time. Repeat the command to go on.")
                 return UNFINISHED
@@ -78,7 +133,6 @@ def run_stages(todo: dict[str, list[str]], output: Path, seconds: float) -> int:
             write_record(output, statuses)
         failed |= statuses[command] != 0
         print(f"{name}: {f'FAILED, see {output / name}.log' if statuses[command] else 'passed'}", flush=True)
-    print(f"Done. The logs are in {output}, and recipe.log ends with the accuracies. --retry repeats failed stages.")
     return int(failed)
 
 
@@ -86,25 +140,85 @@ def forget_failures(output: Path) -> None:
     write_record(output, {command: status for command, status in read_record(output).items() if status == 0})
 
 
+def table_lines(todo: Stages, output: Path, runs: dict[str, list[Run]], aim: float | None) -> Iterator[Line]:
+    """What was checked, what was measured, and the outcome. No failure goes without the word FAILED."""
+    record = read_record(output)
+    statuses = {name: record.get(_key(name, arguments)) for name, arguments in todo.items()}
+    outcomes = {name: {None: "not finished", 0: "passed"}.get(status, "FAILED") for name, status in statuses.items()}
+    tests = [outcomes[name] for name, arguments in todo.items() if "pytest" in arguments]
+    worst = next((outcome for outcome in ("FAILED", "not finished") if outcome in tests), "passed")
+    yield "CUDA tests", f"{tests.count('passed')} of {len(tests)} files pass", worst
+    for name, outcome in outcomes.items():
+        if name in _TRAININGS:
+            yield from _accuracy_lines(_TRAININGS[name], runs[name], aim)
+            yield f"{_TRAININGS[name]}, masked against stock", "", outcome
+        elif name in _STEPS and outcome == "passed":
+            measured = json.loads(Path(todo[name][-1]).read_bytes())
+            for arm, value in (times := measured["milliseconds"]).items():
+                figures = f"{value:.1f} ms, {value / times['stock']:.2f} of stock's time"
+                yield f"Step of {measured['batch']} images, {_STEPS[name]}, {arm}", figures, ""
+        elif name in _STEPS:
+            yield f"Step, {_STEPS[name]}", "", outcome
+        elif name in _OTHERS:
+            if name == "overhead" and outcome != "not finished":
+                yield from _overhead_lines((output / "overhead.log").read_text(encoding="utf-8", errors="replace"))
+            yield f"`{_OTHERS[name]}`", "", outcome
+
+
+def _accuracy_lines(title: str, runs: list[Run], aim: float | None) -> Iterator[Line]:
+    """Only the stock arm is held to `aim`: train.py judges the others against that one."""
+    for run in runs:
+        if (result := run.load_result()) is not None:
+            figures = f"top-1 {result.top1:.2f} after {result.epochs} epochs, {result.seconds / 60:.1f} min of steps"
+            outcome = ""
+            if aim is not None and run.arm == "stock":
+                outcome = f"passed: at least {aim:g}" if result.top1 >= aim else f"FAILED: under {aim:g}"
+            yield f"{title}, {run.label}", figures, outcome
+
+
+def _overhead_lines(log: str) -> Iterator[Line]:
+    """The rows of the last table that benchmark_overhead.py printed."""
+    for label, ours, theirs, target in re.findall(r"^\| (.+) \| (.+) \| (.*) \| (.+) \|", log.split("---")[-1], re.M):
+        yield label, ours + (f" (`torch.nn.utils.prune`: {theirs})" if theirs else ""), f"target {target}"
+
+
+def check(options: argparse.Namespace) -> int:
+    output, overrides = options.output, options.overrides
+    todo = stages(output, overrides, options.full)
+    # In a process of its own, so that this one never holds the GPU.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        setup, runs = pool.submit(prepare, todo).result()
+    if options.retry:
+        forget_failures(output)
+    print(f"{setup}. The clock starts now.", flush=True)
+    status = run_stages(todo, output, 60 * options.minutes - _SECONDS_TO_SAVE)
+
+    changes = [override for override in overrides if override.partition("=")[0] != "data.root"]
+    aim = AIM if {override.partition("=")[0] for override in overrides} <= _KEEP_THE_AIM else None
+    lines = list(table_lines(todo, output, runs, aim))
+    rows = [("Check", "Measured", "Outcome"), ("---",) * 3, *lines]
+    caption = setup + (f", with `{' '.join(changes)}`." if changes else ".")
+    table = "\n".join([caption, "", *(f"| {' | '.join(row)} |" for row in rows), ""])
+    write_text(output / "table.md", table)
+    print(f"\n{table}\nThis is table.md in {output}, beside each stage's log. --retry repeats failed stages.")
+    return status or int(any(outcome.startswith("FAILED") for *_, outcome in lines))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="train.py's key=value pairs, such as data.root=...")
     parser.add_argument("--output", type=Path, default=Path("runs/gpu"))
-    parser.add_argument("--minutes", type=float, default=10, help="the length of this piece")
+    parser.add_argument("--minutes", type=float, default=25, help="stop after this long, not counting the download")
     parser.add_argument("--retry", action="store_true", help="run the stages that failed again")
-    options = parser.parse_args()
+    parser.add_argument("--full", action="store_true", help="then the long benchmarks and the recipe of 200 epochs")
+    options = parser.parse_intermixed_args()
     if not options.minutes >= 2:
-        parser.error("--minutes must be at least 2: a piece needs time to start, and to save its work.")
-    if not torch.cuda.is_available():
-        parser.error("torch finds no CUDA device here. Run this on a machine with a GPU.")
-    output = options.output.resolve()
-    if options.retry:
-        forget_failures(output)
-    try:
-        return run_stages(stages(output, options.overrides), output, 60 * options.minutes - _SECONDS_TO_SAVE)
-    except KeyboardInterrupt:
-        print("Interrupted. Repeat the command to go on.")
-        return 130
+        parser.error("--minutes must be at least 2: a stage needs time to start, and to save its work.")
+    if importlib.util.find_spec("pytest") is None:
+        parser.error('the CUDA tests need the development tools: pip install -e ".[dev]"')
+    options.output = options.output.resolve()
+    os.chdir(ROOT)  # where the stages run, so that a relative data.root is the same folder for all
+    return exit_status(lambda: check(options))
 
 
 if __name__ == "__main__":

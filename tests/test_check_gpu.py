@@ -1,9 +1,14 @@
 """The piecewise runner of the GPU checks, on stages that need no GPU."""
 
+import json
+import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
+from maskconv.training.results import RunResult
+from maskconv.training.runs import Run
 from scripts import check_gpu
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")
@@ -29,3 +34,34 @@ def test_a_damaged_or_newer_record_is_refused(tmp_path, text, message):
     (tmp_path / "stages.json").write_text(text)
     with pytest.raises(SystemExit, match=message):
         check_gpu.run_stages({}, tmp_path, 60)
+
+
+def test_the_valuable_stages_come_first_and_the_full_recipe_only_on_request(tmp_path):
+    short, full = (list(check_gpu.stages(tmp_path, [], full)) for full in (False, True))
+    assert "checks-test_twin" in short[:-4]
+    assert short[-4:] == ["quick", "eager", "overhead", "graphs"]
+    assert full == [*short, "speed", "loading", "recipe"]
+
+
+@pytest.mark.parametrize(
+    ("top1", "aim", "outcome"), [(77.0, 77, "passed: at least 77"), (76.9, 77, "FAILED: under 77"), (5.0, None, "")]
+)
+def test_the_table_judges_accuracy_and_shows_what_failed_or_is_left(configure, tmp_path, top1, aim, outcome):
+    todo = check_gpu.stages(tmp_path, [])
+    statuses = dict.fromkeys(list(todo)[:-1], 0) | {"checks-test_twin": 1}
+    check_gpu.write_record(tmp_path, {f"{name}: {shlex.join(todo[name])}": code for name, code in statuses.items()})
+    printed = "| In one step | ours | theirs | Target |\n| --- | ---: | ---: | --- |\n| Waits | 4 |  | 9 |\n"
+    (tmp_path / "overhead.log").write_text(printed.replace("Waits", "Earlier") + printed)
+    Path(todo["eager"][-1]).write_text(json.dumps({"batch": 8, "milliseconds": {"stock": 10, "masked": 12}}))
+    run = Run(configure(), "stock", 0, {}, {})
+    RunResult("stock", 0, "cifar100", top1, 90.0, 0.0, 60, 1.0, "cpu", seconds=90.0).save(run.folder)
+    table = {check: rest for check, *rest in check_gpu.table_lines(todo, tmp_path, {"quick": [run]}, aim)}
+    assert table["CUDA tests"][1] == "FAILED"
+    assert table["`experiment=quick`, stock, seed 0"] == [
+        f"top-1 {top1:.2f} after 60 epochs, 1.5 min of steps",
+        outcome,
+    ]
+    assert table["Step of 8 images, eager, masked"][0] == "12.0 ms, 1.20 of stock's time"
+    assert table["Waits"] == ["4", "target 9"]
+    assert not table.keys() & {"Earlier", "In one step"}
+    assert table["Step, CUDA graphs"][1] == "not finished"

@@ -53,7 +53,7 @@ class Bench:
 
     def seconds(self, step: Step) -> float:
         clock = time.process_time if self.cpu_time else time.perf_counter
-        wait = (lambda: None) if self.on_cpu else torch.accelerator.synchronize
+        wait = torch.get_device_module(self.device).synchronize
         wait()
         start = clock()
         step()

@@ -1,7 +1,6 @@
 """Single layers: awkward shapes, a gradient rule, and each kernel's share of the machine's peak."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,19 +26,25 @@ def layer_step(bench: Bench, layer: nn.Module, shape: tuple[int, ...], layout: s
 
 
 def against_stock_layer(
-    bench: Bench, label: str, build: Callable[[], nn.Module], change: Callable[[nn.Module], nn.Module], *input: Any
+    bench: Bench,
+    label: str,
+    build: Callable[[], nn.Module],
+    change: Callable[[nn.Module], nn.Module],
+    *input: Any,
+    least: float = NO_SLOWER,
 ) -> Row:
     steps = {f"stock {layout}": layer_step(bench, build(), input[0], layout, *input[1:]) for layout in FORMATS}
     steps |= {layout: layer_step(bench, change(build()), input[0], layout, *input[1:]) for layout in FORMATS}
     times = bench.medians(steps)
     ours, stock = (min(times[prefix + layout] for layout in FORMATS) for prefix in ("", "stock "))
-    return speed_row(label, ours, stock, NO_SLOWER)
+    # On a GPU one layer takes as long as its launches, which the CPU's targets say nothing about.
+    return speed_row(label, ours, stock, least if bench.on_cpu else None)
 
 
 def rule(bench: Bench) -> list[Row]:
     label, build = "identity gradient rule, 50×2×512×512, 5×5, stride 2", partial(nn.Conv2d, 2, 1, 5, 2)
     change = partial(maskconv.convert, gradient_rule=lambda gradient, weight: gradient)
-    return [replace(against_stock_layer(bench, label, build, change, (50, 2, 512, 512)), least=1 / 1.05)]
+    return [against_stock_layer(bench, label, build, change, (50, 2, 512, 512), least=1 / 1.05)]
 
 
 AWKWARD_LAYERS = {  # the arguments of nn.Conv2d, and the input's shape
