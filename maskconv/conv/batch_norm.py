@@ -14,29 +14,48 @@ class FastBatchNorm2d(nn.BatchNorm2d):
     """An `nn.BatchNorm2d` with a faster CPU kernel for training, which agrees with the stock one to rounding.
 
     It uses that kernel only on the output of a convolution that has a mask and is not held to `kernel="dense"`.
-    On anything else it is the stock layer, bit for bit.
+    On anything else it runs the stock kernel, and is the stock layer bit for bit.
     """
 
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, torch.fx.Proxy):  # stay a leaf, like the stock layer
             tracer: Any = input.tracer
             return tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {})
-        if not self._takes(input):
+        if not self.training or torch.compiler.is_compiling() or torch.jit.is_tracing():
             return super().forward(input)
+        if not (batch_norm.supports(input) and self._takes(input)):
+            return self._with_stock_kernel(input)
         output, mean, variance = _BatchNorm.apply(input, self.weight, self.bias, self.eps)
         if self.track_running_stats:
             self._track(mean, variance, input.numel() // input.shape[1])
         return output
 
+    def _with_stock_kernel(self, input: Tensor) -> Tensor:
+        """The stock layer's usual call in training, without the Python before it, which a GPU would wait for."""
+        parameters: dict[str, Any] = self._parameters
+        buffers: dict[str, Any] = self._buffers
+        shape = input.shape
+        if not (
+            "weight" in parameters
+            and "bias" in parameters
+            and buffers.get("num_batches_tracked") is not None
+            and self.track_running_stats
+            and self.momentum is not None
+            and self.eps > 0
+            and len(shape) == 4
+            and shape[0] > 1
+        ):
+            return super().forward(input)
+        buffers["num_batches_tracked"].add_(1)
+        state = parameters["weight"], parameters["bias"], buffers["running_mean"], buffers["running_var"]
+        return torch.batch_norm(input, *state, True, self.momentum, self.eps, torch.backends.cudnn.enabled)
+
     def _takes(self, input: Tensor) -> bool:
         parameters = [tensor for tensor in (self.weight, self.bias) if tensor is not None]
         statistics = [self.running_mean, self.running_var] if self.track_running_stats else []
         return (
-            self.training
-            and is_eager(input, *parameters, *statistics)
+            is_eager(input, *parameters, *statistics)
             and is_accelerated(input)
-            and input.dim() == 4
-            and batch_norm.supports(input)
             and self.eps > 0
             and not has_tangents()
             and all(

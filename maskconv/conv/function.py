@@ -19,7 +19,7 @@ WeightTransform = Callable[[Tensor], Tensor]
 """`transform(weight)`: the weight that the forward pass uses. Its gradient passes straight through."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Settings:
     """The arguments of the Function that are not tensors."""
 
@@ -139,6 +139,38 @@ class MaskedConvolutionWithJvp(MaskedConvolution):
 MaskedConvolution.forward.__signature__ = inspect.signature(MaskedConvolution.forward)  # type: ignore[attr-defined]
 
 
+class LeanMaskedConvolution(torch.autograd.Function):
+    """The Function for the usual call on a GPU: eager and dense, with no rule or transform.
+
+    Such a step is bound by the host, so each call here counts, and `setup_context` would add several.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, settings: Settings
+    ) -> Tensor:
+        is_cast = weight.dtype != input.dtype
+        used = weight.to(dtype=input.dtype) if is_cast else weight
+        if mask is not None:
+            used = dense.zero_pruned_at_once(used, mask)
+        ctx.settings = settings
+        # The stock layer also keeps a cast weight.
+        ctx.save_for_backward(input, weight, mask, used if is_cast else None)
+        return torch.convolution(input, used, bias, *settings.geometry)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight, mask, used = ctx.saved_tensors
+        needed = ctx.needs_input_grad[:3]
+        if used is None or torch.is_grad_enabled():  # a higher derivative needs its history
+            used = dense.zero_pruned_at_once(weight, mask) if mask is not None and needed[0] else weight
+            used = used.to(dtype=input.dtype)
+        grad_input, grad_weight, grad_bias = dense.backward(grad_output, input, used, ctx.settings.geometry, needed)
+        if grad_weight is not None and mask is not None:
+            grad_weight = dense.zero_pruned_at_once(grad_weight, mask)
+        return grad_input, grad_weight, grad_bias, None, None  # autograd casts each to its tensor's dtype
+
+
 def run(input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, settings: Settings) -> Tensor:
     """Apply the Function in the form that the caller's mode can take."""
     if torch.jit.is_tracing() or _is_exporting():
@@ -148,6 +180,8 @@ def run(input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
         return MaskedConvolution.apply(input, weight, bias, mask, settings)
     if mask is not None and (plan := kernels.plan(input, weight, bias, mask, settings.geometry, settings.kernel)):
         settings = replace(settings, plan=plan)
+    elif settings.gradient_rule is None and settings.weight_transform is None and not kernels.is_transformed():
+        return LeanMaskedConvolution.apply(input, weight, bias, mask, settings)
     if not (torch.is_grad_enabled() or kernels.has_tangents()):
         return MaskedConvolution.forward(input, weight, bias, mask, settings)
     return MaskedConvolutionWithJvp.apply(input, weight, bias, mask, settings)

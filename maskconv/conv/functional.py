@@ -33,13 +33,20 @@ def convolve(
     kernel: str = "auto",
 ) -> Tensor:
     """Bring the arguments into the one form that the Function takes. `output_padding` makes it transposed."""
-    _check_tensors(dims, input, weight)
-    check_kernel(kernel)
-    if mask is not None:
-        mask = _with_its_plans(as_mask(mask, weight.shape, f"masked_conv{dims}d").to(weight.device), mask)
     batched = input.dim() == dims + 2
-    if not batched:
+    if not batched or weight.dim() != dims + 2:
+        _check_tensors(dims, input, weight)
         input = input.unsqueeze(0)
+    check_kernel(kernel)
+    if mask is None:
+        kernel = "dense"
+    elif not (
+        type(mask) is Tensor
+        and mask.dtype == torch.bool
+        and mask.shape == weight.shape
+        and mask.device == weight.device
+    ):
+        mask = _with_its_plans(as_mask(mask, weight.shape, f"masked_conv{dims}d").to(weight.device), mask)
     stride, dilation = _per_dimension(stride, dims, "stride"), _per_dimension(dilation, dims, "dilation")
     if isinstance(padding, str):
         input, padding = _resolve_named_padding(padding, input, weight.shape[2:], stride, dilation)
@@ -48,12 +55,12 @@ def convolve(
         _per_dimension(padding, dims, "padding"),
         dilation,
         output_padding is not None,
-        _per_dimension(0 if output_padding is None else output_padding, dims, "output_padding"),
+        (0,) * dims if output_padding is None else _per_dimension(output_padding, dims, "output_padding"),
         groups,
     )
     input, bias = _cast(input, weight, bias)
-    settings = Settings(geometry, gradient_rule, weight_transform, "dense" if mask is None else kernel)
-    output = (_run_complex if input.is_complex() else run)(input, weight, bias, mask, settings)
+    settings = Settings(geometry, gradient_rule, weight_transform, kernel)
+    output = (_run_complex if input.dtype.is_complex else run)(input, weight, bias, mask, settings)
     return output if batched else output.squeeze(0)
 
 
@@ -83,6 +90,8 @@ def _check_tensors(dims: int, input: Tensor, weight: Tensor) -> None:
 
 
 def _per_dimension(size: Size, dims: int, name: str) -> tuple[int, ...]:
+    if type(size) is tuple and len(size) == dims:
+        return size
     sizes = tuple(size) if isinstance(size, Sequence) else (operator.index(size),)
     if len(sizes) not in (1, dims):
         raise ValueError(f"{name}={size} does not fit a {dims}d convolution. Give one number or {dims}.")
@@ -107,18 +116,19 @@ def _resolve_named_padding(
 
 def _cast(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Follow autocast. The weight is cast inside the Function, so that a gradient rule works in full precision."""
-    device = input.device.type
-    autocast = device != "meta" and torch.is_autocast_enabled(device)
+    device = "cuda" if input.is_cuda else "cpu" if input.is_cpu else input.device.type  # which is slow to ask
+    given, stored = input.dtype, weight.dtype
+    lowered = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
+    dtype = _compute_dtype(given, lowered)
+    if dtype != _compute_dtype(stored, lowered):
+        raise RuntimeError(f"The input is {given} but the weight is {stored}. Cast one to the other's type.")
+    if bias is not None and lowered is not None:
+        bias = bias.to(dtype=_compute_dtype(bias.dtype, lowered))
+    return input if given == dtype else input.to(dtype=dtype), bias
 
-    def compute_dtype(tensor: Tensor) -> torch.dtype:
-        eligible = autocast and tensor.is_floating_point() and tensor.dtype != torch.float64
-        return torch.get_autocast_dtype(device) if eligible else tensor.dtype
 
-    if compute_dtype(input) != compute_dtype(weight):
-        raise RuntimeError(
-            f"The input is {input.dtype} but the weight is {weight.dtype}. Cast one to the other's type."
-        )
-    return input.to(compute_dtype(input)), None if bias is None else bias.to(compute_dtype(bias))
+def _compute_dtype(dtype: torch.dtype, lowered: torch.dtype | None) -> torch.dtype:
+    return lowered if lowered is not None and dtype.is_floating_point and dtype != torch.float64 else dtype
 
 
 def _run_complex(input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, settings: Settings) -> Tensor:

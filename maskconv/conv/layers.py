@@ -19,6 +19,8 @@ torch.fx.wrap("convolve")  # a leaf for symbolic tracing, which cannot follow th
 
 
 class _MaskedConvNd(MaskedLayer, _ConvNd):
+    _is_replica = False  # `nn.DataParallel` sets it on its copies
+
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padding: Any = self.padding
         if self.padding_mode != "zeros":
@@ -42,7 +44,7 @@ class _MaskedConvNd(MaskedLayer, _ConvNd):
             self.gradient_rule,
             self.weight_transform,
             # `nn.DataParallel` copies the mask for every call, so no plan would last.
-            "dense" if getattr(self, "_is_replica", False) else self.kernel,
+            "dense" if self._is_replica else self.kernel,
         )
 
 

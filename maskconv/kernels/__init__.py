@@ -1,7 +1,16 @@
 """Ways to compute one masked convolution, and the choice between them."""
 
 from maskconv.kernels.geometry import Geometry
-from maskconv.kernels.interface import KERNELS, Gradients, Needed, Plan, check_kernel, has_tangents, is_eager
+from maskconv.kernels.interface import (
+    KERNELS,
+    Gradients,
+    Needed,
+    Plan,
+    check_kernel,
+    has_tangents,
+    is_eager,
+    is_transformed,
+)
 from maskconv.kernels.planner import last_kernel, plan
 
 __all__ = [
@@ -13,6 +22,7 @@ __all__ = [
     "check_kernel",
     "has_tangents",
     "is_eager",
+    "is_transformed",
     "last_kernel",
     "plan",
 ]

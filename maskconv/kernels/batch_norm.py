@@ -17,6 +17,7 @@ def supports(input: Tensor) -> bool:
         input.is_cpu
         and input.dtype == torch.float32
         and input.numel() >= SMALLEST
+        and input.dim() == 4
         and input.numel() > input.shape[1]
         and (input.is_contiguous() or layout.is_channels_last(input))
     )

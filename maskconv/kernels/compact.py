@@ -1,6 +1,5 @@
 """The vendor's dense kernel on the live part of a weight: its filters, input channels and box of taps."""
 
-import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -72,7 +71,7 @@ class CompactPlan:
         live = mask[(*pairs, *part.taps)]
         self._mask = None if live.all() else torch.tensor(np.ascontiguousarray(live), device=device)
         padding, self._margins = _padding_for(part.taps, geometry, input_shape, self._output_shape)
-        self._live_geometry = dataclasses.replace(geometry, padding=padding, groups=len(part.groups))
+        self._live_geometry = geometry._replace(padding=padding, groups=len(part.groups))
 
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         if _may_hide_nan(input):

@@ -45,12 +45,15 @@ _ACCELERATOR_PRICES: Work = {
     "compact weight": 2e-2,
     "compact call": 150_000,
 }
+_PRODUCTS_PER_COMPACT_CALL = _ACCELERATOR_PRICES["compact call"] / _ACCELERATOR_PRICES["dense product"] * LANES
 _MARGIN = 0.9  # of the dense time, which another kernel must beat, because the model is rough
 
 
 def is_small(input: Tensor, weight: Tensor) -> bool:
     """Whether the dense kernel is done before another has started. It needs no look at the mask."""
-    return input.numel() // max(input.shape[1], 1) * weight.numel() < 8e6 and weight.numel() < 1e5
+    weights = weight.numel()
+    products = input.numel() // (input.shape[1] or 1) * weights
+    return (products < 8e6 and weights < 1e5) if input.is_cpu else products < _PRODUCTS_PER_COMPACT_CALL
 
 
 def cheapest(mask: np.ndarray, part: LivePart, geometry: Geometry, input: Tensor) -> str:

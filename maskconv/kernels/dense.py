@@ -12,20 +12,22 @@ _BITS = {
     torch.float16: torch.int16,
     torch.bfloat16: torch.int16,
 }
+_convolution_backward = torch.ops.aten.convolution_backward.default
+_relu_backward = torch.ops.aten.threshold_backward.default
+_FEWEST_FOR_BITS = 4096
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    return torch.convolution(input, weight, bias, *geometry.arguments())
+    return torch.convolution(input, weight, bias, *geometry)
 
 
 def backward(grad_output: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needed: Needed) -> Gradients:
     bias_shape = [grad_output.shape[1]] if needed[2] else None
-    gradients = torch.ops.aten.convolution_backward(
-        grad_output, input, weight, bias_shape, *geometry.arguments(), list(needed)
+    grad_input, grad_weight, grad_bias = _convolution_backward(
+        grad_output, input, weight, bias_shape, *geometry, needed
     )
     # Some backends return a gradient that nobody asked for.
-    grad_input, grad_weight, grad_bias = (g if need else None for g, need in zip(gradients, needed, strict=True))
-    return grad_input, grad_weight, grad_bias
+    return grad_input if needed[0] else None, grad_weight if needed[1] else None, grad_bias if needed[2] else None
 
 
 def zero_pruned(values: Tensor, mask: Tensor) -> Tensor:
@@ -37,12 +39,19 @@ def zero_pruned(values: Tensor, mask: Tensor) -> Tensor:
     return torch.empty_like(bits).copy_(mask.view(torch.uint8)).mul_(bits).view(values.dtype)
 
 
+def zero_pruned_at_once(values: Tensor, mask: Tensor) -> Tensor:
+    """`zero_pruned` for real values outside a traced graph, in one launch: `where` takes another to make its zero."""
+    if values.is_cuda or (values.is_cpu and values.numel() < _FEWEST_FOR_BITS):
+        return _relu_backward(values, mask, 0)  # where(mask <= 0, 0, values)
+    return zero_pruned(values, mask)
+
+
 def _only_values_matter(values: Tensor, mask: Tensor) -> bool:
     return (
         is_eager(values, mask)
         and values.is_cpu
         and values.dtype in _BITS
-        and values.numel() >= 4096
+        and values.numel() >= _FEWEST_FOR_BITS
         and (mask.dtype, mask.shape, mask.device) == (torch.bool, values.shape, values.device)
         and not (values.requires_grad and torch.is_grad_enabled())
         and not has_tangents()

@@ -1,13 +1,12 @@
 """The settings of a convolution that its tensors' shapes do not show."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Geometry:
-    """Each tuple has one entry for each spatial dimension. Padding is symmetric and with zeros."""
+class Geometry(NamedTuple):
+    """In the order of `torch.convolution`, with one entry for each spatial dimension. Padding is symmetric zeros."""
 
     stride: tuple[int, ...]
     padding: tuple[int, ...]
@@ -15,11 +14,6 @@ class Geometry:
     transposed: bool
     output_padding: tuple[int, ...]
     groups: int
-
-    def arguments(self) -> tuple[list[int], list[int], list[int], bool, list[int], int]:
-        """As `torch.convolution` takes them."""
-        sizes = list(self.stride), list(self.padding), list(self.dilation)
-        return *sizes, self.transposed, list(self.output_padding), self.groups
 
     def output_shape(self, input_shape: Shape, weight_shape: Shape) -> Shape:
         sizes = []

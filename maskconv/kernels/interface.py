@@ -47,6 +47,11 @@ def has_tangents() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func` or forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or has_tangents()
+
+
 def _is_ordinary(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, nn.Parameter)

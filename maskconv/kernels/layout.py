@@ -16,7 +16,7 @@ def stock_format(input: Tensor, weight: Tensor, geometry: Geometry) -> torch.mem
     """Asks torch, because the answer depends on the backend that it would choose."""
     if input.dim() == 3:
         return torch.contiguous_format
-    backend = torch._C._select_conv_backend(input, weight, None, *geometry.arguments())  # type: ignore[attr-defined]
+    backend = torch._C._select_conv_backend(input, weight, None, *geometry)  # type: ignore[attr-defined]
     return torch._C._conv_determine_backend_memory_format(input, weight, backend)  # type: ignore[attr-defined]
 
 

@@ -5,17 +5,18 @@ Plans hang on the mask tensor by a weak reference. So the functional forms have 
 """
 
 import functools
+import weakref
 from collections import OrderedDict
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from maskconv.kernels import costs, sparse
 from maskconv.kernels.compact import CompactPlan, LivePart, live_part
 from maskconv.kernels.geometry import Geometry, Shape
 from maskconv.kernels.interface import Plan, is_eager
+from maskconv.kernels.transfer import move_together
 
 _REMEMBERED_CALLS = 32  # for each mask; images of ever new sizes must not fill the memory
 
@@ -23,27 +24,24 @@ _REMEMBERED_CALLS = 32  # for each mask; images of ever new sizes must not fill 
 class _Plans:
     """The plans for one state of one mask."""
 
-    def __init__(self, mask: Tensor) -> None:
-        host = mask.cpu().numpy()
-        self._bytes = bytearray(host.ravel("K"))
-        self._layout = mask.device, mask.shape, mask.stride()
+    def __init__(self, mask: Tensor, on_host: Tensor) -> None:
+        key, registry = id(mask), _plans
+        self.mask = weakref.ref(mask, lambda _: registry.pop(key, None))
         self.stamp = _stamp(mask)
+        host = on_host.numpy()
+        self._bytes = bytearray(host.ravel("K"))
+        self._layout = mask.device, on_host.shape, on_host.stride()
         # The same bytes as an array, unless the mask has gaps or is broadcast.
-        whole = torch.empty_like(mask, device="meta").stride() == mask.stride()
+        whole = torch.empty_like(on_host, device="meta").stride() == on_host.stride()
         self._values = np.ndarray(host.shape, bool, self._bytes, 0, host.strides) if whole else host.copy()
         self._by_call: OrderedDict[tuple[object, ...], Plan | None] = OrderedDict()
         self._sparse: dict[tuple[object, ...], Plan] = {}
         self._parts: dict[tuple[object, ...], LivePart] = {}
         self.last_kernel = "dense"
 
-    def describes(self, mask: Tensor) -> bool:
-        if self._layout != (mask.device, mask.shape, mask.stride()):
-            return False
-        # On a CPU, comparing costs little and also notices writes through `.data` or NumPy, which leave no stamp.
-        if not mask.is_cpu and self.stamp == _stamp(mask):
-            return True
-        self.stamp = _stamp(mask)
-        return self._bytes == mask.cpu().numpy().ravel("K").data
+    def describes(self, mask: Tensor, on_host: Tensor) -> bool:
+        layout = mask.device, on_host.shape, on_host.stride()
+        return self._layout == layout and self._bytes == on_host.numpy().ravel("K").data
 
     def get(self, input: Tensor, weight: Tensor, geometry: Geometry, kernel: str) -> Plan | None:
         key = input.shape, input.stride(), input.dtype, weight.shape, geometry, kernel, torch.get_num_threads()
@@ -70,42 +68,56 @@ class _Plans:
         return None
 
 
-_plans = WeakTensorKeyDictionary()
+_plans: dict[int, _Plans] = {}  # by the mask's id, which is ten times as quick to look up as a weak key
 
 
 def plan(
     input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor, geometry: Geometry, kernel: str
 ) -> Plan | None:
     """The plan for this call, or None for the dense kernel. `mask` is bool and broadcasts to the weight."""
-    plans, chosen = _plans.get(mask), None
+    plans, chosen = _plans.get(id(mask)), None
     if _may_skip_work(input, weight, bias, mask, kernel) and _is_valid(input, weight, bias, geometry):
-        if _is_capturing(input):
-            # Reading the mask would break the capture.
-            plans = plans if plans is not None and plans.stamp == _stamp(mask) else None
-        elif plans is None or not plans.describes(mask):
-            plans = _plans[mask] = _Plans(mask)
+        # On a CPU, comparing costs little and also notices writes through `.data` or NumPy, which leave no stamp.
+        if plans is None or mask.is_cpu or plans.stamp != _stamp(mask):
+            plans = None if _is_capturing(input) else _read(mask)  # reading would break the capture
         chosen = None if plans is None else plans.get(input, weight, geometry, kernel)
     if plans is not None:
         plans.last_kernel = "dense" if chosen is None else chosen.name
     return chosen
 
 
+def _read(mask: Tensor) -> _Plans:
+    """The plans for `mask` as it is now. The device's other changed masks come along, as a schedule changes all."""
+    masks = [mask]
+    if not mask.is_cpu:
+        for plans in list(_plans.values()):
+            other = plans.mask()
+            if other is not None and other is not mask and other.device == mask.device and plans.stamp != _stamp(other):
+                masks.append(other)
+    for each, on_host in zip(masks, move_together(masks, "cpu"), strict=True):
+        if id(each) in _plans and _plans[id(each)].describes(each, on_host):
+            _plans[id(each)].stamp = _stamp(each)
+        else:
+            _plans[id(each)] = _Plans(each, on_host)
+    return _plans[id(mask)]
+
+
 def last_kernel(mask: Tensor | None) -> str:
     """The kernel that was last chosen for `mask`."""
-    plans = None if mask is None else _plans.get(mask)
+    plans = None if mask is None else _plans.get(id(mask))
     return "dense" if plans is None else plans.last_kernel
 
 
 def _may_skip_work(input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor, kernel: str) -> bool:
     return (
         kernel != "dense"
+        and not (kernel == "auto" and costs.is_small(input, weight))
         and is_eager(input, weight, bias, mask)
         and input.is_floating_point()
         and input.numel() > 0
         and 0 < weight.numel() < 2**31
         and input.device == weight.device == mask.device
         and (mask.is_cpu or not mask.is_inference())  # it has no version by which to notice a change
-        and not (kernel == "auto" and costs.is_small(input, weight))
     )
 
 
@@ -122,8 +134,8 @@ def _output_channels(geometry: Geometry, input_shape: Shape, weight_shape: Shape
     return geometry.output_shape(input_shape, weight_shape)[1] if geometry.fits(input_shape, weight_shape) else None
 
 
-def _stamp(mask: Tensor) -> tuple[int, int] | None:
-    return None if mask.is_cpu else (mask.data_ptr(), mask._version)
+def _stamp(mask: Tensor) -> tuple[object, ...] | None:
+    return None if mask.is_cpu else (mask.data_ptr(), mask._version, mask.shape, mask.stride())
 
 
 def _is_capturing(tensor: Tensor) -> bool:

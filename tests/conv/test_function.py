@@ -167,6 +167,46 @@ def test_autocast_gives_the_stock_values_and_dtypes(device, dtype):
     torch.testing.assert_close(actual, outputs_and_gradients(autocast(under_mask(stock, masked.mask)), x, stock))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("channels", [3, 32])  # a CPU clears small and large weights in different ways
+def test_under_autocast_second_derivatives_are_the_expressions_whatever_is_pruned(device, channels):
+    x, w = (torch.randn(shape).to(device) for shape in [(2, channels, 4, 4), (channels, channels, 3, 3)])
+    mask = w > 0
+    w = w.masked_fill(~mask, torch.nan).masked_fill(w < -1, torch.inf)
+    inputs = x.requires_grad_(), w.requires_grad_()
+
+    def derivatives(conv):
+        y = torch.autocast(device, torch.bfloat16)(conv)()
+        first = torch.autograd.grad(y.sum(), inputs, create_graph=True)
+        return y, first, torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs)
+
+    actual = derivatives(lambda: maskconv.masked_conv2d(x, w, mask=mask))
+    torch.testing.assert_close(actual, derivatives(lambda: F.conv2d(x, torch.where(mask, w, 0))))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_saves_no_more_for_backward_than_the_stock_layer(tensors, dtype):
+    x, w, b, mask = tensors
+
+    def saved_bytes(conv):
+        saved = []
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None)
+        with hooks, torch.autocast("cpu", dtype, enabled=dtype is not None):
+            conv()
+        return sum(tensor.nbytes for tensor in saved if tensor is not w and tensor is not mask)
+
+    assert saved_bytes(lambda: maskconv.masked_conv2d(x, w, b, mask=mask)) == saved_bytes(lambda: F.conv2d(x, w, b))
+
+
+def test_a_mask_set_between_the_passes_does_not_reach_the_backward_pass(tensors):
+    x, _, _, mask = tensors
+    layer = maskconv.MaskedConv2d(3, 4, 3, mask=mask)
+    y = layer(x)
+    layer.set_mask(~mask)
+    y.sum().backward()
+    assert torch.equal(layer.weight.grad != 0, mask)
+
+
 def test_complex_layers_equal_the_stock_expression():
     stock = nn.Conv2d(3, 4, 3, dtype=torch.complex128)
     masked = maskconv.MaskedConv2d(3, 4, 3, dtype=torch.complex128, mask=torch.rand(4, 3, 3, 3) > 0.5)

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import parametrize, prune
 
 import maskconv
 from maskconv.conv.batch_norm import FastBatchNorm2d
@@ -63,6 +64,32 @@ def test_equals_the_stock_layer_in_double_precision(shape, formats, options, mea
             ):
                 torch.testing.assert_close(found, wanted.float(), rtol=0, atol=3e-4 * max(wanted.abs().max(), 1))
     torch.testing.assert_close(fast.state_dict(), stock.state_dict(), check_dtype=False, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("options", [{}, {"affine": False}, {"track_running_stats": False}, {"momentum": None}])
+@pytest.mark.parametrize("change", ["none", "frozen statistics", "parametrized", "pruned", "no counter"])
+def test_elsewhere_it_is_the_stock_layer_bit_for_bit(batch, options, change):
+    def results(cls):
+        torch.manual_seed(0)
+        norm = cls(4, eps=0.01, **options)
+        if change == "frozen statistics":
+            norm.track_running_stats = False
+        elif change == "no counter":
+            norm.num_batches_tracked = None
+        elif change == "parametrized" and norm.affine:
+            parametrize.register_parametrization(norm, "weight", nn.Tanh())
+        elif change == "pruned" and norm.affine:
+            prune.random_unstructured(norm, "weight", 0.5)
+        return [norm(torch.randn(batch, 4, 2, 2)) for _ in range(2)], norm.state_dict()
+
+    torch.testing.assert_close(results(FastBatchNorm2d), results(nn.BatchNorm2d), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("shape", "message"), [((2, 4, 2), "expected 4D"), ((1, 4, 1, 1), "more than 1 value")])
+def test_it_refuses_what_the_stock_layer_refuses(shape, message):
+    with pytest.raises(ValueError, match=message):
+        FastBatchNorm2d(4)(torch.randn(shape))
 
 
 def test_a_gradient_penalty_equals_the_stock_one():
