@@ -1,4 +1,4 @@
-"""Keeping exactly the best `count` of some scores, in linear time. Among equal scores, the earlier one stays."""
+"""Keeping exactly the best `count` of some scores, in linear time on a CPU. Among equal scores, the earlier stays."""
 
 from collections.abc import Sequence
 
@@ -6,13 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskconv.kernels.transfer import read_together
+
 _SAMPLE_SIZE = 2**14
 _MARGIN = 256  # four standard deviations of a rank in the sample
 _PIECE = 2**17  # scores that are compared at a time, so that they stay in the cache
 
 
-def keep_best(scores: Tensor, count: int) -> Tensor:
-    """A bool tensor of the shape of `scores` that is true at the `count` highest."""
+def keep_best(scores: Tensor, count: int | Tensor) -> Tensor:
+    """A bool tensor of the shape of `scores` that is true at the `count` highest. It never waits for a device."""
+    if not scores.is_cpu:
+        return _keep_best_by_sorting(scores, count)
+    count = int(count)
     if count <= 0 or count >= scores.numel():
         return torch.full(scores.shape, count > 0, device=scores.device)
     flat = scores.reshape(-1)
@@ -23,6 +28,14 @@ def keep_best(scores: Tensor, count: int) -> Tensor:
     return keep.view(scores.shape)
 
 
+def _keep_best_by_sorting(scores: Tensor, count: int | Tensor) -> Tensor:
+    flat = scores.reshape(-1)
+    places = torch.arange(len(flat), device=flat.device)
+    threshold = flat.sort(descending=True).values.masked_fill_(places >= count, torch.inf).min()
+    above, tied = flat > threshold, flat == threshold
+    return (above | (tied & (tied.cumsum(0) + above.sum() <= count))).view(scores.shape)
+
+
 def count_best(layers: Sequence[Tensor], count: int) -> list[int]:
     """How many of the `count` highest scores of all `layers` fall to each, after each has been given its best one."""
     if count == len(layers):
@@ -30,8 +43,7 @@ def count_best(layers: Sequence[Tensor], count: int) -> list[int]:
     if any(scores.dtype == torch.float64 for scores in layers):
         layers = [scores.double() for scores in layers]
     threshold = _threshold(layers, count)
-    above = [max(1, _count(scores, threshold, strictly=True)) for scores in layers]
-    at_least = [max(1, _count(scores, threshold, strictly=False)) for scores in layers]
+    above, at_least = _counts(layers, threshold, strictly=True), _counts(layers, threshold, strictly=False)
     # The layers share the places that are left in proportion to their ties.
     spare, all_tied = count - sum(above), sum(at_least) - sum(above)
     for index, limit in enumerate(at_least):
@@ -41,11 +53,14 @@ def count_best(layers: Sequence[Tensor], count: int) -> list[int]:
     return above
 
 
-def _count(scores: Tensor, threshold: float, strictly: bool) -> int:
-    if not scores.is_cpu:
-        return int((scores > threshold if strictly else scores >= threshold).count_nonzero())
-    compare = np.greater if strictly else np.greater_equal
-    return sum(int(np.count_nonzero(compare(piece, threshold))) for piece in _pieces(scores.numpy().ravel("K")))
+def _counts(layers: Sequence[Tensor], threshold: float, strictly: bool) -> list[int]:
+    """How many scores of each layer pass `threshold`, but at least one."""
+    if all(scores.is_cpu for scores in layers):
+        compare, arrays = np.greater if strictly else np.greater_equal, [scores.numpy().ravel("K") for scores in layers]
+        counts = [sum(int(np.count_nonzero(compare(piece, threshold))) for piece in _pieces(each)) for each in arrays]
+    else:
+        counts = read_together((scores > threshold if strictly else scores >= threshold).sum() for scores in layers)
+    return [max(1, count) for count in counts]
 
 
 def _threshold(layers: Sequence[Tensor], count: int) -> float:

@@ -9,11 +9,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import maskconv
 from maskconv import MaskWarning, get_masks, make_masks, make_schedule
+from maskconv.masks import ranking
 
 SETTINGS = {
     "fixed": {"start": 0.5, "score": "random"},
@@ -345,6 +348,64 @@ def test_on_cuda(name):
         optimizer.step()
         schedule.step()
     assert schedule.sparsity == 0.75
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("pattern", ["unstructured", "kernel"])
+@pytest.mark.parametrize("name", ["gradual", "set", "rigl"])
+def test_cuda_breaks_ties_as_the_cpu_does(name, pattern):
+    def masks(device):
+        model = maskconv.convert(nn.Conv2d(8, 8, 2, bias=False))
+        model.weight.data = torch.randint(-2, 3, model.weight.shape).float()  # exact in any precision
+        run = Run(name, model.to(device), every=1, pattern=pattern, generator=torch.Generator().manual_seed(0))
+        for _ in range(4):
+            model(torch.randint(-1, 2, (1, 8, 2, 2)).float().to(device)).sum().backward()
+            run.schedule.step()
+            yield model.mask.tolist()
+
+    expected = list(masks("cpu"))
+    torch.manual_seed(0)
+    assert list(masks("cuda")) == expected
+    assert expected[0] != expected[-1]
+
+
+@given(st.lists(st.sampled_from([-torch.inf, -0.0, 0.0, 2.0, torch.inf]), min_size=1, max_size=20), st.integers(0, 21))
+def test_ranking_without_a_wait_is_a_stable_sort(values, count):
+    expected = sorted(sorted(range(len(values)), key=lambda index: -values[index])[:count])
+    for given_as in (count, torch.tensor(count)):
+        assert ranking._keep_best_by_sorting(torch.tensor(values), given_as).nonzero().flatten().tolist() == expected
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_updates_write_into_the_masks_that_a_cuda_graph_holds(name):
+    run = Run(name, **SETTINGS[name])
+    first, held = get_masks(run.model), dict(run.model.named_buffers())
+    addresses = [buffer.data_ptr() for buffer in held.values()]
+    run.train()
+    assert all(buffer is held[key] for key, buffer in run.model.named_buffers())
+    assert [buffer.data_ptr() for buffer in held.values()] == addresses
+    assert not same(first, get_masks(run.model))
+
+
+def test_an_update_in_place_reaches_tied_layers_and_takes_masks_that_are_in_use():
+    model = nn.Sequential(*(nn.Conv2d(4, 4, 1) for _ in range(3)))
+    model[2].weight = model[0].weight
+    schedule = Run("fixed", maskconv.convert(model)).schedule
+    model[2].mask = model[2].mask.clone()  # as moving to a device does
+    held, first = [layer.mask for layer in model], get_masks(model)
+    schedule.step()
+    with torch.inference_mode():
+        schedule.apply({"0": model[1].mask, "1": model[0].mask})
+    assert all(layer.mask is mask for layer, mask in zip(model, held, strict=True))
+    assert [mask.tolist() for mask in held] == [first[name].tolist() for name in "101"]
+    model(torch.randn(4, 1, 1)).sum().backward()
+
+
+def test_setting_masks_by_hand_leaves_the_old_tensor_alone():
+    model = maskconv.prune(network(), 0.5)
+    old, values = model[0].mask, model[0].mask.clone()
+    maskconv.set_masks(model, {"0": ~old})
+    assert torch.equal(old, values)
 
 
 if __name__ == "__main__":

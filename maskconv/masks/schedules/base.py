@@ -56,8 +56,8 @@ class Schedule:
         self.update()
         # Weight averaging and DistributedDataParallel need the same buffers from the first step to the last.
         for layer in self.layers.values():
-            if layer.mask is None:
-                layer.set_mask(torch.ones_like(layer.weight, dtype=torch.bool))
+            # Also a mask that is there gets a tensor of its own, since updates will write into it.
+            layer.set_mask(torch.ones_like(layer.weight, dtype=torch.bool) if layer.mask is None else layer.mask)
 
     def update(self) -> None:
         """Call `apply` if the masks are due to change after `steps_done` steps, which is 0 the first time."""
@@ -89,16 +89,24 @@ class Schedule:
                     layer.weight.detach().masked_fill_(~layer.mask, 0)
 
     def apply(self, masks: Masks) -> None:
-        """Set `masks`. Only weights that are live both before and after keep their value and optimizer state."""
-        before = {name: self.layers[name].mask for name in masks}
+        """Set `masks`. Only weights that are live both before and after keep their value and optimizer state.
+
+        After the first step, each `layer.mask` stays the same tensor, because a CUDA graph holds its address.
+        """
+        layers = [self.layers[name] for name in masks]
+        before = {user: user.mask for layer in layers for user in layer._tied or (layer,)}
         set_masks(self.model, masks)
-        for name, old in before.items():
-            weight = self.layers[name].weight
-            cleared = ~(masks[name] if old is None else masks[name] & old)
+        for layer in layers:
+            weight, old, new = layer.weight, before[layer], layer.mask
+            assert new is not None
+            cleared = ~(new if old is None else new & old)
             states = [value for optimizer in self.optimizers for value in optimizer.state.get(weight, {}).values()]
             for tensor in (weight, *states):
                 if isinstance(tensor, Tensor) and tensor.shape == weight.shape:
                     tensor.detach().masked_fill_(cleared.to(tensor.device), 0)
+            for user in layer._tied or (layer,):
+                if self.steps_done and (buffer := before[user]) is not None:
+                    user.mask = buffer.copy_(new)
 
     def state_dict(self) -> dict[str, Any]:
         """What resuming needs besides the model's and the optimizer's state. It loads with `weights_only=True`."""

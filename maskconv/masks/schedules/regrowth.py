@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import compress
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from maskconv.conv import GradientRule, MaskedLayer
 from maskconv.conv.mask import apply_mask
+from maskconv.kernels.transfer import move_together, read_together
 from maskconv.masks import scores
 from maskconv.masks.arguments import check_count, check_share
 from maskconv.masks.distributed import shared_generator, sum_over_ranks
@@ -76,13 +78,20 @@ class RegrowthSchedule(Schedule):
         assert layer.mask is not None
         live = self.units.gather(layer.mask.float(), layer) > 0
         sizes = self.units.gather(apply_mask(layer.weight.detach(), layer.mask).abs().float(), layer)
-        if sizes.sum().isnan():
-            raise ValueError(f"Layer {name!r} has NaN weights. Load an earlier checkpoint.")
-        count = int(live.count_nonzero())
-        traded = int(share * count)
+        # The counts stay on the device. They need double precision, which MPS lacks.
+        count = live.sum().cpu() if live.is_mps else live.sum()
+        traded = (share * count.double()).long()
         kept = keep_best(sizes.masked_fill(~live, -torch.inf), count - traded)
         grown = keep_best(promise.to(kept.device).masked_fill(kept, -torch.inf), traded)
         return self.units.spread(kept | grown, layer)
+
+    def check_weights(self, names: Iterable[str]) -> None:
+        """Raise ValueError if one of these layers has a live weight that cannot be ranked."""
+        layers = {name: self.layers[name] for name in names}
+        flags = read_together(apply_mask(layer.weight.detach(), layer.mask).isnan().any() for layer in layers.values())
+        for name, has_nan in zip(layers, flags, strict=True):
+            if has_nan:
+                raise ValueError(f"Layer {name!r} has NaN weights. Load an earlier checkpoint.")
 
     @property
     def units(self) -> Unstructured:
@@ -100,11 +109,11 @@ class SETSchedule(RegrowthSchedule):
 
     def update(self) -> None:
         if self.is_update(self.steps_done):
-            masks = {}
-            for name, layer in self.trainable_layers().items():
-                units = self.units.gather(torch.empty_like(layer.weight, device="meta"), layer)
-                masks[name] = self.trade(name, self.drop, scores.random(units, self.generator))
-            self.apply(masks)
+            layers = self.trainable_layers()
+            self.check_weights(layers)
+            units = (self.units.gather(torch.empty_like(each.weight, device="meta"), each) for each in layers.values())
+            draws = move_together((scores.random(each, self.generator) for each in units), self.method.device)
+            self.apply({name: self.trade(name, self.drop, draw) for name, draw in zip(layers, draws, strict=True)})
 
 
 class _Recorder:
@@ -150,13 +159,15 @@ class RigLSchedule(RegrowthSchedule):
                     user.gradient_rule = _Recorder(user.gradient_rule, layer.weight)
 
     def _stop_recording(self) -> dict[str, Tensor]:
-        gradients: dict[str, Tensor] = {}
+        recorders = []
         for name, layer in self.layers.items():
             for user in layer._tied or (layer,):
                 if isinstance(recorder := user.gradient_rule, _Recorder):
                     user.gradient_rule = recorder.rule
-                    if recorder.passes:
-                        gradients[name] = recorder.total + gradients[name] if name in gradients else recorder.total
+                    recorders.append((name, recorder))
+        gradients: dict[str, Tensor] = {}
+        for name, recorder in compress(recorders, read_together(recorder.passes for _, recorder in recorders)):
+            gradients[name] = recorder.total + gradients[name] if name in gradients else recorder.total
         return gradients
 
     def _regrow(self, recorded: dict[str, Tensor]) -> bool:
@@ -166,7 +177,9 @@ class RigLSchedule(RegrowthSchedule):
             for name, layer in self.trainable_layers().items()
         }
         sum_over_ranks(gradients.values())
-        peaks = {name: gradient.abs_().max().item() for name, gradient in gradients.items()}
+        peaks = dict(
+            zip(gradients, read_together(gradient.abs_().max() for gradient in gradients.values()), strict=True)
+        )
         if not all(map(math.isfinite, peaks.values())):
             return False
         if unseen := [name for name in gradients if name not in recorded and peaks[name] == 0]:
@@ -176,6 +189,7 @@ class RigLSchedule(RegrowthSchedule):
                 MaskWarning,
                 stacklevel=4,
             )
+        self.check_weights(name for name in gradients if peaks[name] > 0)
         share = self.drop / 2 * (1 + math.cos(math.pi * self.steps_done / self.end_step))
         self.apply(
             {
