@@ -45,14 +45,15 @@ def test_equals_a_hand_written_loop_under_a_scaler_and_accumulation(device, cls,
         scaler.update()
         if not overflow:
             plain_optimizer.zero_grad()
-            backward(plain, batch)
+            for part in batch.split(2):  # Under TF32, the whole batch could be rounded otherwise.
+                backward(plain, part)
             with torch.no_grad():
                 before(plain, expected)
                 plain_optimizer.step()
                 plain.bias.add_(1)
     assert scaler.get_scale() == 512
-    assert_close(seen, expected, atol=1e-3, rtol=1e-3)
-    assert_close(model.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-4)
+    assert_close(seen, expected)
+    assert_close(model.state_dict(), plain.state_dict())
 
 
 @pytest.mark.parametrize("by_keyword", [False, True])
