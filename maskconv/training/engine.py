@@ -13,6 +13,7 @@ from maskconv.training.arms import Learner
 from maskconv.training.batches import Batch
 from maskconv.training.config import Config
 from maskconv.training.hardware import Hardware
+from maskconv.training.narrow import NarrowLearner, masks_are_final, narrow
 from maskconv.training.optimizers import learning_rate
 from maskconv.training.world import World
 
@@ -22,26 +23,50 @@ _SYNC_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_ARGUMEN
 
 
 class Engine:
-    """`steps` is the length of one dense training; a schedule that rewinds makes `total_steps` longer."""
+    """`steps` is the length of one dense training; a schedule that rewinds makes `total_steps` longer.
+
+    Once channel masks are final, the steps train a narrower copy of the model, and `optimizer` is that copy's.
+    """
 
     def __init__(self, learner: Learner, config: Config, steps: int, hardware: Hardware, world: World) -> None:
-        self.model, self.optimizer, self.schedule = learner.model, learner.optimizer, learner.schedule
+        self._learner, self.schedule = learner, learner.schedule
         self.total_steps = steps if self.schedule is None else self.schedule.total_steps
         self._config, self._steps, self._hardware, self._world = config, steps, hardware, world
         self._scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.dtype == torch.float16)
-        self._forward: Any = self.model
-        if world.size > 1:
+        self._may_narrow = config.kernel == "auto"
+        self._train_with(learner)
+
+    @property
+    def model(self) -> nn.Module:
+        """The learner's model, in the full shape and brought up to date."""
+        if isinstance(self._active, NarrowLearner):
+            self._active.write_back()
+        return self._learner.model
+
+    def show_gradients(self) -> None:
+        """Make sure that the weights of the learner's model hold the last step's gradients."""
+        if isinstance(self._active, NarrowLearner):
+            self._active.write_gradients()
+
+    def _train_with(self, learner: Learner | NarrowLearner) -> None:
+        self._active, self.optimizer = learner, learner.optimizer
+        self._forward: Any = learner.model
+        if self._world.size > 1:
             # Masks are made equal on all ranks, and running statistics are averaged when they are needed.
             unsynced: dict[str, Any] = {_SYNC_BUFFERS: False}
-            self._forward = DistributedDataParallel(self.model, **unsynced)
-        if config.compile or config.cuda_graphs:
+            self._forward = DistributedDataParallel(learner.model, **unsynced)
+        if self._config.compile or self._config.cuda_graphs:
             # Earlier runs' graphs hold memory, and count towards the limit at which torch stops compiling.
             torch.compiler.reset()
-            self._forward = torch.compile(self._forward, mode="reduce-overhead" if config.cuda_graphs else None)
+            self._forward = torch.compile(self._forward, mode="reduce-overhead" if self._config.cuda_graphs else None)
 
     def train_step(self, batch: Batch, step: int) -> Tensor:
         """Returns loss and accuracy as one tensor on the device: nothing here waits for it."""
         images, labels = batch
+        if self._may_narrow and masks_are_final(self.schedule):
+            self._may_narrow = False
+            if (smaller := narrow(self._learner, images, self._config.optimizer)) is not None:
+                self._train_with(smaller)
         clock = step if self.schedule is None else self.schedule.clock
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate(self._config.optimizer, clock, self._steps)
@@ -62,28 +87,29 @@ class Engine:
         """Loss, top-1 and top-5 in percent, over the batches of all processes."""
         loss = torch.zeros((), device=self._hardware.device)
         counts = torch.zeros(3, dtype=torch.int64, device=self._hardware.device)
-        self.model.eval()
+        model = self._active.model.eval()
         for images, labels in batches:
             with self._hardware.autocast():
-                logits = self.model(images).float()
+                logits = model(images).float()
             hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
             loss += F.cross_entropy(logits, labels, reduction="sum")
             counts[0] += len(labels)
             counts[1:] += torch.stack([hits[:, 0].sum(), hits.sum()])
-        self.model.train()
+        model.train()
         seen, top1, top5 = self._world.sum(counts).tolist()
         return self._world.sum(loss).item() / seen, 100 * top1 / seen, 100 * top5 / seen
 
     def average_statistics(self) -> None:
         """Give every process the mean of all processes' batch-norm statistics."""
         if self._world.size > 1:
-            for module in self.model.modules():
+            for module in self._active.model.modules():
                 if isinstance(module, nn.modules.batchnorm._BatchNorm):
                     for statistic in (module.running_mean, module.running_var):
                         if statistic is not None:
                             self._world.sum(statistic).div_(self._world.size)
 
     def weights_are_finite(self) -> bool:
+        """Those of the full model, which this brings up to date."""
         return bool(torch.stack([values.isfinite().all() for values in self.model.state_dict().values()]).all())
 
     def state_dict(self) -> dict[str, Any]:
@@ -92,7 +118,11 @@ class Engine:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
+        self._may_narrow = self._config.kernel == "auto"
+        if self._active is not self._learner:
+            self._train_with(self._learner)
 
     def _parts(self) -> dict[str, Any]:
-        parts = {"model": self.model, "optimizer": self.optimizer, "scaler": self._scaler, "schedule": self.schedule}
+        model, optimizer = self.model, self._learner.optimizer
+        parts = {"model": model, "optimizer": optimizer, "scaler": self._scaler, "schedule": self.schedule}
         return {name: part for name, part in parts.items() if part is not None}

@@ -129,6 +129,7 @@ class Training:
             "learning_rate": self._engine.optimizer.param_groups[0]["lr"],
             "images_per_second": self._batches.size / self._seconds_per_step,
         }
+        self._engine.show_gradients()
         self._monitor.steps_read(progress.step, values)
 
     def _finish_epoch(self) -> None:
@@ -152,7 +153,7 @@ class Training:
         raise KeyboardInterrupt(f"Interrupted and saved at step {self._progress.step}. The same command resumes.")
 
     def _settle(self) -> None:
-        """Bring the model into a state that is worth saving, or stop."""
+        """Bring the full model into a state that is worth reporting and saving, or stop."""
         self._engine.average_statistics()
         if not self._engine.weights_are_finite():
             raise self._diverged(f"the weights became non-finite by step {self._progress.step}")
