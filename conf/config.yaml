@@ -40,6 +40,7 @@ model:
   name: ???
   stem: cifar          # cifar: 3x3 and no max-pool; imagenet: the untouched network
   weights: null        # a torchvision weight name, a .pth or .safetensors file, or a Hugging Face repository
+  residual_gain: 1.0   # starting scale of each residual block's last norm, in a ResNet without `weights`
 
 data:
   name: ???
@@ -53,6 +54,9 @@ augment:
   crop: 4              # largest shift, in pixels
   flip: true
   cutout: 8            # side of the erased square
+  # Each is the alpha of the Beta distribution of the mixing share; 0 is off. With both, each gets half of the batches.
+  mixup: 0.0
+  cutmix: 0.0
 
 optimizer:
   name: ???

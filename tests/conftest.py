@@ -43,5 +43,11 @@ def tiny(tmp_path):
 
 
 @pytest.fixture
+def learning(tiny):
+    """Arguments for a run that is just long enough to end well above chance."""
+    return [*tiny, "data.train_limit=320", "data.test_limit=100", "optimizer.lr=0.02"]
+
+
+@pytest.fixture
 def configure(tiny):
     return lambda *overrides: compose([*tiny, *overrides])

@@ -20,6 +20,8 @@ MOST_SEEDS = 1000
 _QUANTILE = 0.975  # of a two-sided 95% interval
 _POWER = 0.8
 _FALSE_ALARMS = 0.01
+_LEAST_LEARNT = 1.0  # points over chance; less shows nothing, however large the test set
+_ENOUGH_IMAGES = 20_000  # with more, luck is worth less than that point
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Verdict:
         seeds_needed: How many seeds in all would settle the matter four times in five, if the difference and
             the noise stay as they are. None if a thousand would not.
         assumed_noise: With one seed, the standard deviation between seeds that was assumed. Otherwise None.
+        baseline_at_chance: With some seed the baseline learnt nothing, so the difference shows nothing.
     """
 
     outcome: Outcome
@@ -42,15 +45,23 @@ class Verdict:
     seeds_needed: int | None
     assumed_noise: float | None = None
     strict: bool = False
+    baseline_at_chance: bool = False
 
     @property
     def ok(self) -> bool:
-        return self.outcome == "PASS" or (self.outcome == "INCONCLUSIVE" and not self.strict)
+        undecided = self.outcome == "INCONCLUSIVE" and not self.baseline_at_chance
+        return self.outcome == "PASS" or (undecided and not self.strict)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
+        if self.baseline_at_chance:
+            which = " with at least one seed" if self.seeds > 1 else ""
+            return (
+                f"{self.outcome}: the baseline learnt nothing{which}. Its accuracy is not clearly above chance, so "
+                "nothing can pass against it. Train for longer, test on more images, or mend the recipe."
+            )
         low, high = self.interval
         text = (
             f"{self.outcome}: {self.difference:+.2f} points (95% interval {low:+.2f} to {high:+.2f}) "
@@ -72,6 +83,8 @@ def verdict(
     *,
     noise: float = ASSUMED_NOISE,
     strict: bool = False,
+    chance: float | None = None,
+    test_images: int | None = None,
 ) -> Verdict:
     """Decide whether `candidate` loses more than `tolerance` points of accuracy against `baseline`.
 
@@ -83,6 +96,9 @@ def verdict(
         candidate: Accuracies for the same seeds, in the same order.
         noise: The standard deviation between seeds to assume when there is only one.
         strict: Make `ok` false on INCONCLUSIVE too.
+        chance: The accuracy of always naming the commonest class: 1 for CIFAR-100. Unless the baseline is over a
+            point above it with every seed, the outcome is INCONCLUSIVE and `ok` is false.
+        test_images: The size of the test set. With it, the baseline must also be above `chance` by more than luck.
     """
     before, after = _accuracies(baseline, "baseline"), _accuracies(candidate, "candidate")
     if len(before) != len(after):
@@ -93,31 +109,55 @@ def verdict(
     for name, value in (("tolerance", tolerance), ("noise", noise)):
         if not 0 <= value < math.inf:
             raise ValueError(f"{name} must be zero or more points of accuracy, not {value}.")
+    if chance is not None and not 0 <= chance <= 100:
+        raise ValueError(f"chance must be an accuracy from 0 to 100 percent, not {chance}.")
+    if test_images is not None and (chance is None or not 1 <= test_images < math.inf):
+        raise ValueError(f"test_images={test_images} must be at least 1, and needs chance, such as 10 for ten classes.")
     if 0 < max(before + after) <= 1 and tolerance >= 0.25:
         warnings.warn(
             f"The accuracies look like fractions, so tolerance={tolerance:g} allows nearly any loss. Give percent.",
             stacklevel=2,
         )
-    return paired_test(before, after, tolerance, noise, strict)
+    floor = -math.inf if chance is None else chance_ceiling(chance, test_images)
+    return paired_test(before, after, tolerance, noise, strict, floor)
+
+
+def chance_ceiling(chance: float, test_images: int | None) -> float:
+    """The highest accuracy that is no proof of learning: a guesser exceeds it at most once in a hundred times."""
+    from scipy import stats
+
+    if test_images is None or test_images > _ENOUGH_IMAGES:
+        return chance + _LEAST_LEARNT
+    lucky = stats.binom.isf(_FALSE_ALARMS, test_images, chance / 100)
+    return max(chance + _LEAST_LEARNT, 100 * float(lucky) / test_images)
 
 
 def paired_test(
-    baseline: list[float], candidate: list[float], tolerance: float, noise: float = ASSUMED_NOISE, strict: bool = False
+    baseline: list[float],
+    candidate: list[float],
+    tolerance: float,
+    noise: float = ASSUMED_NOISE,
+    strict: bool = False,
+    floor: float = -math.inf,
 ) -> Verdict:
-    """`verdict`, for arguments that are known to be sound."""
+    """`verdict`, for arguments that are known to be sound. A baseline at or under `floor` learnt nothing."""
     differences = [after - before for before, after in zip(baseline, candidate, strict=True)]
     seeds, mean = len(differences), statistics.fmean(differences)
     spread = statistics.stdev(differences) if seeds > 1 else noise * math.sqrt(2)
     margin = _student(_QUANTILE, seeds - 1 or math.inf) * spread / math.sqrt(seeds)
     # Rounded, so that 76.1 - 77.1 is neither more nor less than one point.
     low, high = round(mean - margin, 10), round(mean + margin, 10)
+    assumed = noise if seeds == 1 else None
+    # Seeds share their test images, so each is judged alone. The slack is for accuracies computed in float32.
+    if min(baseline) <= floor + 1e-4:
+        return Verdict("INCONCLUSIVE", mean, (low, high), tolerance, seeds, None, assumed, strict, True)
     outcome: Outcome = "INCONCLUSIVE"
     if low > -tolerance or low >= 0:
         outcome = "PASS"
     elif high < -tolerance and _is_surely_worse(baseline, candidate, mean, spread):
         outcome = "REGRESSION"
     needed = _seeds_needed(abs(round(mean + tolerance, 10)), spread, seeds) if outcome == "INCONCLUSIVE" else seeds
-    return Verdict(outcome, mean, (low, high), tolerance, seeds, needed, noise if seeds == 1 else None, strict)
+    return Verdict(outcome, mean, (low, high), tolerance, seeds, needed, assumed, strict)
 
 
 def _is_surely_worse(baseline: list[float], candidate: list[float], mean: float, spread: float) -> bool:

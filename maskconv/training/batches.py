@@ -14,9 +14,12 @@ from maskconv.training.config import Config
 from maskconv.training.data import Dataset
 from maskconv.training.errors import UserError
 from maskconv.training.hardware import Hardware
+from maskconv.training.mixing import mix
 from maskconv.training.world import World
 
 Batch = tuple[Tensor, Tensor]
+
+_MIXING = 0  # a fourth part of the seed, which sets mixing's draws apart from the order's and from dropout's
 
 
 def derive_seed(*parts: int) -> int:
@@ -37,6 +40,7 @@ class Batches:
         )
         self._mean = 255 * torch.tensor(dataset.mean, device=device)
         self._std = (255 * torch.tensor(dataset.std, device=device)).clamp(min=1)
+        self._classes = torch.arange(len(dataset.classes), device=device)
         self._draws: tuple[tuple[int, int], Tensor] | None = None
 
         count = len(dataset.train.labels)
@@ -48,22 +52,17 @@ class Batches:
         self.test_images = len(dataset.test.labels)
 
     def train(self, seed: int, step: int) -> Batch:
-        """This process's share of the augmented batch of `step`."""
+        """This process's share of the augmented batch of `step`. With mixup or CutMix, targets are class shares."""
         epoch, position = divmod(step, self.per_epoch)
         draws = self._draw(seed, epoch)[:, position * self.size : (position + 1) * self.size]
-        chosen, *columns = draws[:, self._world.rank :: self._world.size]
-        shift_y, shift_x, flip, hole_y, hole_x = (column[:, None] for column in columns)
-        images, labels = self._train
-        side = images.shape[1]
-        pixels = torch.arange(side, device=images.device)
-
-        rows = _reflect(pixels + shift_y, side)
-        cols = _reflect(torch.where(flip.bool(), side - 1 - pixels, pixels) + shift_x, side)
-        batch = self._normalise(images[chosen[:, None, None], rows[:, :, None], cols[:, None, :]])
-        if cutout := self._config.augment.cutout:
-            in_rows, in_cols = ((pixels >= start) & (pixels < start + cutout) for start in (hole_y, hole_x))
-            batch.masked_fill_(in_rows[:, :, None, None] & in_cols[:, None, :, None], 0)
-        return self._to_input(batch), labels[chosen]
+        images, targets = self._augment(draws)
+        if self._config.augment.mixup or self._config.augment.cutmix:
+            # An image's partner is the one before it in the whole batch, whichever process trains on that.
+            partners, partner_labels = self._augment(draws.roll(1, dims=1))
+            share = mix(images, partners, self._config.augment, derive_seed(seed, epoch, position, _MIXING))
+            own, other = ((labels[:, None] == self._classes).float() for labels in (targets, partner_labels))
+            targets = own.lerp_(other, share)
+        return self._to_input(images), targets
 
     def test(self) -> Iterator[Batch]:
         """This process's share of the test set. Together the shares hold each image once."""
@@ -86,6 +85,22 @@ class Batches:
             ]
             self._draws = (seed, epoch), torch.cat(draws).to(self._hardware.device)
         return self._draws[1]
+
+    def _augment(self, draws: Tensor) -> Batch:
+        """This process's share of the images that `draws` describes, normalised and with pixels last."""
+        chosen, *columns = draws[:, self._world.rank :: self._world.size]
+        shift_y, shift_x, flip, hole_y, hole_x = (column[:, None] for column in columns)
+        images, labels = self._train
+        side = images.shape[1]
+        pixels = torch.arange(side, device=images.device)
+
+        rows = _reflect(pixels + shift_y, side)
+        cols = _reflect(torch.where(flip.bool(), side - 1 - pixels, pixels) + shift_x, side)
+        batch = self._normalise(images[chosen[:, None, None], rows[:, :, None], cols[:, None, :]])
+        if cutout := self._config.augment.cutout:
+            in_rows, in_cols = ((pixels >= start) & (pixels < start + cutout) for start in (hole_y, hole_x))
+            batch.masked_fill_(in_rows[:, :, None, None] & in_cols[:, None, :, None], 0)
+        return batch, labels[chosen]
 
     def _normalise(self, images: Tensor) -> Tensor:
         return images.float().sub_(self._mean).div_(self._std)

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from maskconv.training.config import Config
+from maskconv.training.config import Config, config_fields
 from maskconv.training.errors import UserError, first_line
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -97,12 +97,5 @@ def _unknown_choice(group: str, name: str, options: Sequence[str]) -> UserError:
 
 
 def _unknown_key(key: str) -> UserError:
-    close = difflib.get_close_matches(key, [*_keys(Config), "experiment"], n=1)
+    close = difflib.get_close_matches(key, [*dict(config_fields()), "experiment"], n=1)
     return UserError(f"There is no key {key!r}. " + (f"Did you mean {close[0]!r}?" if close else "See --help."))
-
-
-def _keys(schema: Any, prefix: str = "") -> Iterator[str]:
-    for item in fields(schema):
-        yield prefix + item.name
-        if is_dataclass(item.type):
-            yield from _keys(item.type, f"{item.name}.")

@@ -1,8 +1,13 @@
-"""The validated configuration. `conf/config.yaml` has each key's default and meaning."""
+"""The validated configuration. `conf/config.yaml` has each key's default and meaning.
+
+A key that the first release lacked has a default here too: the value that does what that release did. At that value
+the key is no part of a run's identity, so stored runs keep their folders. It must never change; the YAML's may.
+"""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
+from typing import Any
 
 from maskconv.training.errors import UserError
 
@@ -83,6 +88,10 @@ class ModelConfig:
     name: str
     stem: str
     weights: str | None
+    residual_gain: float = 1.0
+
+    def __post_init__(self) -> None:
+        _at_least("model.residual_gain", self.residual_gain, 0)
 
 
 @dataclass(frozen=True)
@@ -106,10 +115,14 @@ class AugmentConfig:
     crop: int
     flip: bool
     cutout: int
+    mixup: float = 0.0
+    cutmix: float = 0.0
 
     def __post_init__(self) -> None:
         _at_least("augment.crop", self.crop, 0)
         _at_least("augment.cutout", self.cutout, 0)
+        _at_least("augment.mixup", self.mixup, 0)
+        _at_least("augment.cutmix", self.cutmix, 0)
 
 
 @dataclass(frozen=True)
@@ -172,3 +185,21 @@ class Config:
                 "reference=true needs a mask that is fixed from the first step, on ordinary convolutions: "
                 "torch.nn.utils.prune does no more. Choose such a mask, or drop reference=true."
             )
+
+
+def config_fields(schema: Any = Config, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
+    """Each dotted key with its field. A group comes before its members."""
+    for item in fields(schema):
+        yield prefix + item.name, item
+        if is_dataclass(item.type):
+            yield from config_fields(item.type, f"{prefix}{item.name}.")
+
+
+def later_keys() -> dict[str, Any]:
+    """The keys that the first release lacked, each with the value that does what it did."""
+    defaults = {
+        key: item.default if item.default_factory is MISSING else item.default_factory()
+        for key, item in config_fields()
+        if not is_dataclass(item.type)
+    }
+    return {key: value for key, value in defaults.items() if value is not MISSING}

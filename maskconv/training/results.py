@@ -11,6 +11,8 @@ from maskconv.training.errors import UserError
 
 FORMAT_VERSION = 1
 RESULT_FILE = "result.json"
+# What a recipe says about its test set: the number of images, and the top-1 of always naming the commonest class.
+_TEST_SET = ("data.test_images", "data.chance")
 _KINDS: dict[object, Any] = {str: str, int: int, float: (int, float), bool: bool}
 
 Arm = Literal["stock", "masked", "reference"]
@@ -68,6 +70,11 @@ class RunResult:
         write_text(folder / RESULT_FILE, json.dumps(contents, indent=2) + "\n")
 
 
+def settings_in(recipe: dict[str, Any]) -> dict[str, Any]:
+    """What identifies a recipe. Its test set's figures follow from the data, and the first release stored none."""
+    return {key: value for key, value in recipe.items() if key not in _TEST_SET}
+
+
 def load_result(path: Path) -> RunResult:
     """Read a `result.json`, and check its values."""
     try:
@@ -104,6 +111,9 @@ def _checked(result: RunResult, path: Path) -> RunResult:
     for name, most in (("top1", 100), ("top5", 100), ("sparsity", 1), ("tolerance", 100)):
         if not 0 <= getattr(result, name) <= most:
             raise refuse(name, getattr(result, name), f"from 0 to {most}")
+    for name, least, most in (("data.test_images", 1, 2**63), ("data.chance", 0, 100)):
+        if not (isinstance(value := result.recipe.get(name, least), int | float) and least <= value <= most):
+            raise refuse(name, value, "a percentage" if most == 100 else "a count of images")
     if not math.isfinite(result.seconds):
         raise refuse("seconds", result.seconds, "finite")
     if result.arm not in ("stock", "masked", "reference"):

@@ -5,7 +5,8 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,12 @@ import filelock
 import yaml
 
 from maskconv.files import write_text
-from maskconv.training.config import Config
+from maskconv.training.config import Config, config_fields, later_keys
 from maskconv.training.data import Dataset
 from maskconv.training.errors import UserError
 from maskconv.training.hardware import Hardware
 from maskconv.training.models import resolve_weights
-from maskconv.training.results import RESULT_FILE, Arm, RunResult, load_result
+from maskconv.training.results import RESULT_FILE, Arm, RunResult, load_result, settings_in
 
 CONFIG_FILE = "config.yaml"
 
@@ -49,7 +50,7 @@ class Run:
     @property
     def folder(self) -> Path:
         """Readable, and with a hash of all that affects the run, so that a changed config gets another folder."""
-        identity = json.dumps([self.arm, self.recipe, self.treatment], sort_keys=True)
+        identity = json.dumps([self.arm, settings_in(self.recipe), self.treatment], sort_keys=True)
         mask = self.mask + ("-reference" if self.arm == "reference" else "")
         name = re.sub(r"[^\w.-]+", "_", f"{self.config.data.name}-{self.config.model.name}-{mask}"[:120])
         digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
@@ -57,7 +58,10 @@ class Run:
 
     def load_result(self) -> RunResult | None:
         path = self.folder / RESULT_FILE
-        return load_result(path) if path.exists() else None
+        if not path.exists():
+            return None
+        result = load_result(path)
+        return replace(result, recipe=self.recipe | result.recipe)  # an older one does not describe its test set
 
     def save_config(self) -> None:
         """The resolved configuration, narrowed to this run."""
@@ -86,17 +90,15 @@ class Run:
 
 def plan_runs(config: Config, dataset: Dataset, hardware: Hardware, processes: int) -> list[Run]:
     """The runs that `config` asks for, each seed's baseline first."""
-    values = _flatten(asdict(config))
+    values = _settings(config)
     recipe = {key: value for key, value in values.items() if not key.startswith("mask.") and key not in _NOT_IN_RECIPE}
     recipe |= {"data.fingerprint": dataset.fingerprint, "world_size": processes}
     recipe |= {"device": hardware.device.type, "precision": hardware.precision}
+    labels = dataset.test.labels
+    recipe |= {"data.test_images": len(labels), "data.chance": 100 * int(labels.bincount().max()) / len(labels)}
     if config.model.weights is not None:
         recipe["model.weights_hash"] = resolve_weights(config.model.name, config.model.weights)
-    masking = {
-        key: value
-        for key, value in values.items()
-        if key.startswith("mask.") and key not in _NOT_IN_TREATMENT and value is not None
-    }
+    masking = {key: value for key, value in values.items() if key.startswith("mask.") and key not in _NOT_IN_TREATMENT}
     if config.mask.layers:
         masking["mask.layers"] = [list(entry) for entry in config.mask.layers.items()]  # their order matters
     if config.mask.path is not None:
@@ -112,10 +114,11 @@ def plan_runs(config: Config, dataset: Dataset, hardware: Hardware, processes: i
     return [Run(config, arm, seed, recipe, keys) for seed in config.seeds for arm, keys in treatments.items()]
 
 
-def _flatten(values: dict[str, Any]) -> dict[str, Any]:
-    flat = {key: value for key, value in values.items() if not isinstance(value, dict)}
-    groups = {group: members for group, members in values.items() if isinstance(members, dict)}
-    return flat | {f"{group}.{key}": value for group, members in groups.items() for key, value in members.items()}
+def _settings(config: Config) -> dict[str, Any]:
+    """The values by dotted key, without unset mask keys, and without later keys that leave the run as it was."""
+    values = {key: attrgetter(key)(config) for key, item in config_fields() if not is_dataclass(item.type)}
+    neutral = {key: None for key in values if key.startswith("mask.")} | later_keys()
+    return {key: value for key, value in values.items() if key not in neutral or value != neutral[key]}
 
 
 def _hash_mask_file(path: Path) -> str:

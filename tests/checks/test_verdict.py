@@ -84,3 +84,31 @@ def test_warns_of_fractions():
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         verdict(*arguments)
+
+
+@pytest.mark.parametrize("baseline", [[1.0, 1.1, 0.9], [78.0, 1.0, 78.2], [2.0]])
+def test_a_baseline_at_chance_never_passes(baseline):
+    assert verdict(baseline, baseline, noise=0).outcome == "PASS"
+    result = verdict(baseline, baseline, noise=0, chance=1)
+    assert (result.outcome, result.ok, result.baseline_at_chance) == ("INCONCLUSIVE", False, True)
+    assert "learnt nothing" in str(result)
+
+
+def test_chance_changes_nothing_for_a_baseline_that_learnt():
+    for candidate in ([77.9, 78.3], [76, 78], [1.0, 1.1]):
+        assert verdict([78, 78.4], candidate, chance=1, test_images=10_000) == verdict([78, 78.4], candidate)
+
+
+@pytest.mark.parametrize(("images", "classes"), [(30, 10), (500, 10), (200, 100), (1000, 2)])
+def test_a_baseline_learnt_if_the_exact_binomial_test_says_so(images, classes):
+    for right in range(images // classes, min(images, images // classes + 45)):
+        top1 = torch.tensor(100 * right / images)
+        result = verdict(top1, top1, tolerance=0, chance=100 / classes, test_images=images)
+        is_luck = stats.binomtest(right, images, 1 / classes, alternative="greater").pvalue > 0.01
+        assert result.baseline_at_chance == is_luck
+
+
+@pytest.mark.parametrize("options", [{"chance": 101}, {"test_images": 100}, {"chance": 1, "test_images": 0}])
+def test_bad_chance(options):
+    with pytest.raises(ValueError, match="chance"):
+        verdict(77, 77, **options)

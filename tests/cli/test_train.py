@@ -9,7 +9,10 @@ from pathlib import Path
 import pytest
 
 from maskconv.cli import main
+from maskconv.training.compose import compose
 from maskconv.training.engine import Engine
+from maskconv.training.experiment import train_arms
+from maskconv.training.results import load_result
 
 TRAIN = str(Path(__file__).parents[2] / "train.py")
 
@@ -25,9 +28,9 @@ def masks_of(output):
     return sorted(json.loads(path.read_text())["mask"] for path in output.glob("*/result.json"))
 
 
-def test_a_run_ends_with_a_table_and_writes_only_to_its_output(tiny, tmp_path, monkeypatch, capsys):
+def test_a_run_ends_with_a_table_and_writes_only_to_its_output(learning, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert status([*tiny, "mask=none"]) == 0
+    assert status([*learning, "mask=none"]) == 0
     shown = capsys.readouterr()
     assert "Expected training time" in shown.out
     assert "generated" in shown.out
@@ -41,6 +44,27 @@ def test_a_run_ends_with_a_table_and_writes_only_to_its_output(tiny, tmp_path, m
 def test_a_run_further_behind_than_its_tolerance_exits_with_3(tiny, monkeypatch, tolerance, expected, sweep):
     monkeypatch.setattr(Engine, "evaluate", lambda engine, _: (1.0, 60.0 if engine.schedule else 70.0, 90.0))
     assert status([*sweep, *tiny, "epochs=1", f"mask.tolerance={tolerance}"]) == expected
+
+
+def test_two_arms_at_chance_exit_with_3_and_say_why(tiny, capsys):
+    assert status([*tiny, "mask=none", "optimizer.lr=0", "mask.tolerance=100"]) == 3
+    shown = capsys.readouterr().out
+    assert "the baseline learnt nothing" in shown
+    assert "PASS" not in shown
+
+
+def test_a_released_result_is_reused_and_paired_though_it_lacks_its_chance(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(Engine, "evaluate", lambda *_: (1.0, 60.0, 90.0))
+    monkeypatch.setattr("maskconv.training.comparison.charts.draw_charts", lambda lines: [])
+    command = [*tiny, "epochs=1", "mask=none"]
+    assert status([*command, "mask=stock"]) == 0
+    (path,) = tmp_path.glob("runs/*/result.json")
+    result = load_result(path)
+    del result.recipe["data.chance"], result.recipe["data.test_images"]
+    result.save(path.parent)
+    reused, _ = train_arms(compose(command))
+    assert (reused.seconds, reused.recipe["data.chance"]) == (result.seconds, 10)
+    assert main(["compare", str(tmp_path / "runs"), "--strict"]) == 0
 
 
 @pytest.mark.parametrize("mistake", ["epoch=3", "mask.sparsity=50", "mask=magnitude50", "mask=null"])
@@ -90,9 +114,9 @@ def test_an_interrupt_exits_with_130(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("launcher", ["joblib hydra.launcher.n_jobs=2", "submitit_local"])
-def test_parallel_jobs_train_their_one_baseline_once(tiny, tmp_path, launcher):
+def test_parallel_jobs_train_their_one_baseline_once(learning, tmp_path, launcher):
     sweep = ["-m", *f"hydra/launcher={launcher}".split(), "mask=magnitude_50,random_50", "mask.tolerance=100"]
-    done = subprocess.run([sys.executable, TRAIN, *sweep, *tiny], capture_output=True, text=True, cwd=tmp_path)
+    done = subprocess.run([sys.executable, TRAIN, *sweep, *learning], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert masks_of(tmp_path / "runs") == ["magnitude_50", "random_50", "stock"]
     # Each launch that trains in a folder leaves an event file there.

@@ -59,6 +59,7 @@ def test_one_value_stands_for_a_list_of_one():
         ("mask=file mask.path=absent.pt", "not a file"),
         ("mask=stock mask.sparsity=0.5", "untouched baseline"),
         ("mask=gradual_90 reference=true", "fixed from the first step"),
+        ("augment.mixup=-1", "augment.mixup=-1.0 .* at least 0"),
         ("epochs=many", "epochs is not valid"),
         ("epochs=0", "at least 1"),
         ("seeds=[1,1]", "different numbers"),

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 import signal
 import threading
@@ -19,7 +20,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 import maskconv
 from maskconv.training import arms
 from maskconv.training.checkpoints import read_checkpoint
-from maskconv.training.compose import CONF_DIR
+from maskconv.training.compose import CONF_DIR, compose
 from maskconv.training.engine import Engine
 from maskconv.training.errors import CheckFailed, UserError
 from maskconv.training.experiment import open_session, train_arms
@@ -120,6 +121,39 @@ def test_every_mask_preset_trains_to_its_sparsity_and_loads_again(configure, mas
     assert losses.mean().item() == pytest.approx(result.history[-1].test_loss, rel=1e-3)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", sorted(path.stem for path in CONF_DIR.glob("experiment/*.yaml")))
+def test_every_experiment_preset_runs_on_a_gpu(name, tmp_path):
+    """On a few generated images. A preset's trained weights are replaced by a file of untrained ones."""
+    overrides = [f"experiment={name}", "device=cuda", "data=synthetic", "data.train_limit=32", "data.test_limit=16"]
+    overrides += ["epochs=1", "batch_size=16", "twin_steps=1", f"output={tmp_path}"]
+    if (model := compose(overrides).model).weights is not None:
+        torch.save(arms.build_model(model.name, 1000, model.stem).state_dict(), tmp_path / "weights.pt")
+        overrides.append(f"model.weights={tmp_path / 'weights.pt'}")
+    stock, masked = train_arms(compose(overrides))
+    assert (stock.sparsity, masked.sparsity) == pytest.approx((0, 0.5), abs=1e-3)
+    for result in (stock, masked):
+        assert result.device.startswith("cuda")
+        assert result.recipe["precision"] != "float32"
+        assert 0 < result.history[-1].train_loss < math.inf
+
+
+@pytest.mark.parametrize(("name", "last_norm"), [("resnet20", "bn2"), ("resnet50", "bn3")])
+def test_the_residual_gain_scales_the_last_norm_of_each_block_unless_it_is_trained(
+    configure, tmp_path, name, last_norm
+):
+    def start(*overrides):
+        config = configure(f"model={name}", *overrides)
+        session = open_session(config, CPU, World())
+        return arms.starting_model(plan_runs(config, session.dataset, CPU, 1)[0], session).state_dict()
+
+    plain = start()
+    expected = {key: value / 4 if key.endswith(f"{last_norm}.weight") else value for key, value in plain.items()}
+    torch.testing.assert_close(start("model.residual_gain=0.25"), expected, rtol=0, atol=0)
+    torch.save(plain, tmp_path / "trained.pt")
+    torch.testing.assert_close(start("model.residual_gain=0.25", f"model.weights={tmp_path / 'trained.pt'}"), plain)
+
+
 def test_masks_come_from_a_file(configure, tmp_path):
     masks = maskconv.make_masks(arms.build_model("resnet20", 10), 0.7, score="random")
     maskconv.save_masks(masks, tmp_path / "masks.pt")
@@ -148,6 +182,7 @@ def test_the_baseline_is_reused_for_another_mask(configure):
     [
         *("epochs=3", "batch_size=8", "optimizer.lr=0.2", "optimizer=adamw", "augment.flip=false", "seeds=[1]"),
         *("label_smoothing=0", "data.train_limit=60", "data.test_limit=20", "model=resnet32", "model.stem=imagenet"),
+        *("augment.mixup=1", "model.residual_gain=0.1"),
     ],
 )
 def test_a_changed_recipe_gets_new_folders(configure, change):

@@ -125,7 +125,8 @@ def _weak_points(baseline: Series) -> Iterator[str]:
     if recipe.get("model.stem") == "imagenet" and side <= _SMALL_IMAGES:
         remedy = "Raise data.resize" if recipe.get("model.weights") else "Use model.stem=cifar"
         yield f"The ImageNet stem on {side}-pixel images, which shrinks them to {side // 4} at once. {remedy}."
-    if [number(f"augment.{name}") for name in ("crop", "flip", "cutout")] == [0, 0, 0]:
+    mixes = number("augment.mixup") or number("augment.cutmix")
+    if [number(f"augment.{name}") for name in ("crop", "flip", "cutout")] == [0, 0, 0] and not mixes:
         yield "No augmentation. Use augment.crop=4 augment.flip=true."
     if recipe.get("optimizer.schedule") == "constant":
         yield "No learning-rate schedule. Use optimizer.schedule=cosine."

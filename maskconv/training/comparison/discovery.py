@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from maskconv.training.comparison.chance import with_chance
 from maskconv.training.errors import UserError
 from maskconv.training.results import RESULT_FILE, RunResult, load_result
 
@@ -25,7 +26,7 @@ def find_results(paths: Iterable[Path]) -> tuple[list[RunResult], list[Path]]:
     if not files:
         first = next(iter(unfinished.values()))
         raise UserError(f"No run has finished yet, such as {first}. Repeat its command to resume it.")
-    return [load_result(file) for file in files.values()], list(unfinished.values())
+    return [with_chance(load_result(file), file.parent) for file in files.values()], list(unfinished.values())
 
 
 def _search(folder: Path, visited: set[Path]) -> tuple[list[Path], list[Path]]:

@@ -6,12 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 from maskconv.checks import Verdict
-from maskconv.checks.accuracy import ASSUMED_NOISE, paired_test
+from maskconv.checks.accuracy import ASSUMED_NOISE, chance_ceiling, paired_test
+from maskconv.training.comparison.chance import chance_of
 from maskconv.training.comparison.diagnosis import diagnose_loss, diagnose_recipe
 from maskconv.training.comparison.model import Comparison, Row, Study
 from maskconv.training.comparison.series import Series, differing_keys, group_by_recipe, masking_of, recipe_of
+from maskconv.training.config import later_keys
 from maskconv.training.errors import UserError
 from maskconv.training.results import RunResult
+
+_CHANCE_UNKNOWN = (
+    "The results do not say what guessing scores on this data. To check that the baseline learnt something, "
+    "repeat its command: finished runs are not trained again."
+)
 
 
 def compare(results: Sequence[RunResult], *, tolerance: float | None = None, strict: bool = False) -> Comparison:
@@ -33,15 +40,19 @@ def compare(results: Sequence[RunResult], *, tolerance: float | None = None, str
     for group, title, recipe in zip(groups, titles, recipes, strict=True):
         baseline = group[0] if group[0].first.arm == "stock" else None
         labels = _distinguish([_label(series.first) for series in group], [series.first.treatment for series in group])
+        chance, images = chance_of(group)
+        floor = chance_ceiling(chance or 0, images)
         rows = []
         for label, series in zip(labels, group, strict=True):
             row = Row(label, series)
             if series.first.arm == "masked":
                 allowed = min(series.values("tolerance")) if tolerance is None else tolerance
-                row = _judge(row, baseline, _third_arm(series, group), allowed, strict)
+                row = _judge(row, baseline, _third_arm(series, group), allowed, strict, floor)
                 if row.verdict is None:
                     row = replace(row, notes=(_why_unpaired(series, baseline, baselines), *row.notes))
-            elif series.first.arm == "reference" and (against := _test(baseline, series, 0, strict)) is not None:
+                elif chance is None:
+                    row = replace(row, notes=(*row.notes, _CHANCE_UNKNOWN))
+            elif series.first.arm == "reference" and (against := _test(baseline, series, 0, strict, floor)) is not None:
                 row = replace(row, series=series.shared_with(group[0]), difference=against.difference)
             rows.append(row)
         problem, signs = (None, ()) if baseline is None else diagnose_recipe(baseline)
@@ -49,19 +60,25 @@ def compare(results: Sequence[RunResult], *, tolerance: float | None = None, str
     return Comparison(tuple(studies))
 
 
-def _judge(row: Row, baseline: Series | None, reference: Series | None, tolerance: float, strict: bool) -> Row:
+def _judge(
+    row: Row, baseline: Series | None, reference: Series | None, tolerance: float, strict: bool, floor: float
+) -> Row:
     series = row.series
-    implementation = _test(reference, series, tolerance, strict)
+    implementation = _test(reference, series, tolerance, strict, floor)
     ok = implementation is None or implementation.outcome != "REGRESSION"
-    if baseline is None or (verdict := _test(baseline, series, tolerance, strict)) is None:
+    if baseline is None or (verdict := _test(baseline, series, tolerance, strict, floor)) is None:
         notes = diagnose_loss(series, None, reference, None, implementation)
         return replace(row, implementation=implementation, notes=tuple(notes), ok=ok)
     paired = series.shared_with(baseline)
     notes = [str(verdict)]
     if verdict.assumed_noise == 0:
         notes.append("It equals the baseline at every epoch.")
-    if baseline.mean("top1") <= tolerance:
-        notes.append("The baseline's own top-1 is within the tolerance, so no mask could fail. Train for longer.")
+    if verdict.baseline_at_chance:
+        worst = min(baseline.shared_with(paired).runs.values(), key=lambda run: run.top1)
+        notes.append(f"The baseline has {worst.top1:.2f}% with seed {worst.seed}, and needs more than {floor:.2f}%.")
+        return Row(row.label, paired, verdict.difference, verdict, implementation, tuple(notes), ok=False)
+    if baseline.mean("top1") - tolerance <= floor:
+        notes.append("The tolerance is so wide that a mask at chance could pass. Lower it, or train for longer.")
     # With few seeds the interval can be too wide to convict a run that lost far more than it may.
     losses = (baseline.runs[seed].top1 - run.top1 for seed, run in paired.runs.items())
     always_behind = all(round(loss, 10) > tolerance for loss in losses)
@@ -77,7 +94,7 @@ def _judge(row: Row, baseline: Series | None, reference: Series | None, toleranc
     return Row(row.label, paired, verdict.difference, verdict, implementation, tuple(notes), ok)
 
 
-def _test(baseline: Series | None, candidate: Series, tolerance: float, strict: bool) -> Verdict | None:
+def _test(baseline: Series | None, candidate: Series, tolerance: float, strict: bool, floor: float) -> Verdict | None:
     """Over the seeds that both have. None if there are none."""
     if baseline is None or not (before := baseline.shared_with(candidate)).runs:
         return None
@@ -85,7 +102,8 @@ def _test(baseline: Series | None, candidate: Series, tolerance: float, strict: 
     # A run that repeats the baseline's losses to the last bit is the same run, and no noise lies between them.
     losses = before.curve("train_loss")
     is_same = bool(losses) and losses == after.curve("train_loss") and before.values("top1") == after.values("top1")
-    return paired_test(before.values("top1"), after.values("top1"), tolerance, 0 if is_same else ASSUMED_NOISE, strict)
+    noise = 0 if is_same else ASSUMED_NOISE
+    return paired_test(before.values("top1"), after.values("top1"), tolerance, noise, strict, floor)
 
 
 def _third_arm(masked: Series, group: list[Series]) -> Series | None:
@@ -104,7 +122,7 @@ def _why_unpaired(series: Series, baseline: Series | None, baselines: list[Serie
     ours = recipe_of(series.first)
     theirs = min((recipe_of(one.first) for one in baselines), key=lambda recipe: len(differing_keys([ours, recipe])))
     differences = (
-        f"{key} is {ours.get(key)} here and {theirs.get(key)} there" for key in differing_keys([ours, theirs])
+        f"{key} is {_value(ours, key)} here and {_value(theirs, key)} there" for key in differing_keys([ours, theirs])
     )
     return (
         f"Not judged: the nearest baseline has other data or another recipe ({'; '.join(differences)}). "
@@ -127,5 +145,10 @@ def _distinguish(names: list[str], settings: list[dict[str, Any]]) -> list[str]:
     distinct = []
     for name, own in zip(names, settings, strict=True):
         keys = differing_keys([other for same, other in zip(names, settings, strict=True) if same == name])
-        distinct.append(", ".join([name, *(f"{key}={own.get(key)}" for key in keys)]))
+        distinct.append(", ".join([name, *(f"{key}={_value(own, key)}" for key in keys)]))
     return distinct
+
+
+def _value(settings: dict[str, Any], key: str) -> Any:
+    """A later key is not stored while it leaves the run as it was."""
+    return (later_keys() | settings).get(key)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from maskconv.training.errors import UserError
-from maskconv.training.results import RunResult
+from maskconv.training.results import RunResult, settings_in
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Series:
 def recipe_of(result: RunResult) -> dict[str, Any]:
     """All that must be equal for two runs to be paired."""
     own = {"dataset": result.dataset, "epochs": result.epochs, "generated_data": result.generated_data}
-    return result.recipe | own
+    return settings_in(result.recipe) | own
 
 
 def masking_of(result: RunResult) -> dict[str, Any]:

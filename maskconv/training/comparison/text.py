@@ -15,6 +15,8 @@ def cells(row: Row) -> tuple[str, ...]:
     """One for each of `COLUMNS`. With several seeds, accuracies are the mean and the standard deviation."""
     series = row.series
     outcome = (row.status or "") if row.verdict is None else row.verdict.outcome
+    if not row.ok and outcome in ("PASS", "INCONCLUSIVE"):
+        outcome += " (fails: baseline at chance)" if row.verdict and row.verdict.baseline_at_chance else " (fails)"
     return (
         printable(row.label),
         str(len(series.runs)),
@@ -23,7 +25,7 @@ def cells(row: Row) -> tuple[str, ...]:
         "" if row.difference is None else f"{row.difference:+.2f}",
         f"{series.mean('sparsity'):.1%}",
         _duration(series.mean("seconds")),
-        outcome + (" (fails)" if not row.ok and outcome in ("PASS", "INCONCLUSIVE") else ""),
+        outcome,
     )
 
 

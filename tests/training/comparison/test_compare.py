@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from maskconv.cli import main
+from maskconv.training.checkpoints import save_checkpoint
 from maskconv.training.comparison import compare
 from maskconv.training.errors import UserError
 from maskconv.training.results import EpochRecord, LayerRecord, RunResult
@@ -92,9 +93,40 @@ def test_one_seed_that_repeats_the_baseline_passes():
     assert not compare([STOCK[0], *runs("none", [78.0], history=[])], strict=True).ok
 
 
-def test_says_when_no_mask_could_fail():
-    assert "no mask could fail" in words(compare(runs("stock", [1.0]) + runs("mask", [1.0])))
-    assert "no mask could fail" not in words(compare(STOCK + GOOD))
+def test_says_when_the_tolerance_reaches_down_to_chance():
+    assert "a mask at chance could pass" in words(compare(runs("stock", [5.0]) + runs("mask", [5.0]), tolerance=4))
+    assert "at chance" not in words(compare(STOCK + GOOD))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "recipe", "guessed", "learnt"),
+    [
+        ("folder", {"data.chance": 80.0, "data.test_images": 1000}, 82.5, 84.0),
+        # The first release stored neither figure.
+        ("cifar100", {}, 1.9, 2.1),
+        ("cifar100", {"data.test_limit": 100}, 4.0, 5.0),
+        ("cifar10", {"data.test_limit": 10**6}, 10.9, 11.1),
+        ("synthetic", {}, 13.0, 14.0),
+        ("synthetic", {"data.test_limit": 5000}, 10.9, 11.5),
+        ("folder", {}, 1.0, 2.0),
+        ("folder", {"data.test_limit": 50}, 0.0, 2.0),
+        ("folder", {"data.test_limit": 2**62}, 1.0, 2.0),
+    ],
+)
+def test_a_baseline_at_chance_fails_whatever_the_tolerance(dataset, recipe, guessed, learnt):
+    for top1, ok in ((guessed, False), (learnt, True)):
+        arms = (runs(mask, [top1] * 2, dataset=dataset, recipe=recipe) for mask in ("stock", "mask"))
+        comparison = compare([run for arm in arms for run in arm], tolerance=50)
+        assert comparison.ok is ok
+        assert ("PASS" in words(comparison)) is ok
+        assert ("learnt nothing" in words(comparison)) is not ok
+
+
+def test_a_new_run_pairs_with_a_released_baseline_and_tells_its_chance():
+    known = {"data.chance": 50.0, "data.test_images": 100}
+    baseline = runs("stock", [55.0], dataset="folder")
+    assert "do not say what guessing scores" in words(compare(baseline + runs("old", [55.0], dataset="folder")))
+    assert compare(baseline + runs("new", [55.0], dataset="folder", recipe=known)).rows[1].verdict.baseline_at_chance
 
 
 def test_either_arm_alone():
@@ -109,6 +141,7 @@ def test_either_arm_alone():
     [
         ({"recipe": {"optimizer.lr": 0.5}}, "optimizer.lr is 0.5 here and 0.1 there"),
         ({"recipe": {"data.fingerprint": "xyz"}}, "data.fingerprint is xyz here and abc there"),
+        ({"recipe": {"augment.mixup": 1.0}}, "augment.mixup is 1.0 here and 0.0 there"),
         ({"dataset": "cifar10"}, "dataset is cifar10 here and cifar100 there"),
         ({"epochs": 3}, "epochs is 3 here and 200 there"),
     ],
@@ -250,6 +283,7 @@ def test_exit_status(tmp_path, results, options, status):
         ({"top1": float("nan")}, "top1=nan"),
         ({"sparsity": 50}, "from 0 to 1"),
         ({"recipe": None}, "recipe=None"),
+        ({"recipe": {"data.chance": "1%"}}, "data.chance='1%'"),
         ({"arm": "other"}, "arm='other'"),
         ({"format_version": 99}, "Upgrade"),
     ],
@@ -262,6 +296,17 @@ def test_a_bad_result_is_named(tmp_path, capsys, change, message):
     error = capsys.readouterr().err
     assert str(path) in error
     assert message in error
+
+
+@pytest.mark.usefixtures("no_charts")
+def test_every_report_says_that_a_released_baseline_on_class_folders_learnt_nothing(tmp_path):
+    folder = save(tmp_path, runs("stock", [25.0], dataset="folder") + runs("mask", [25.0], dataset="folder"))
+    save_checkpoint(tmp_path / "run0", {"network": {"classes": tuple("abcd")}})
+    assert main(["compare", folder]) == 3
+    for suffix in ("json", "md", "xml", "html"):
+        report = (tmp_path / f"comparison.{suffix}").read_text(encoding="utf-8")
+        assert "the baseline learnt nothing" in report
+        assert "PASS" not in report
 
 
 def test_bad_paths(tmp_path, capsys):
