@@ -100,6 +100,40 @@ def test_ranks_end_with_equal_weights_masks_and_statistics(configure, processes,
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+MIXING = ("augment.mixup=1", "augment.cutmix=1")
+
+
+@pytest.mark.parametrize("mask", ["mask=magnitude_90", "mask=rigl_90 mask.every=2"])
+def test_the_command_resumes_bit_for_bit_on_the_sparse_kernel(tiny, tmp_path, mask):
+    command = [*tiny, *mask.split(), *MIXING, "kernel=sparse", "baseline=false", "optimizer.lr=0.01"]
+    launches = [("whole", None, 0, range(8)), ("parted", 3, 130, range(3)), ("parted", None, 0, range(3, 8))]
+    for output, interrupt_after, status, steps in launches:
+        with workers.sparse_kernel_must_run():
+            outcome = workers.run_command([*command, f"output={tmp_path / output}"], interrupt_after)
+        assert outcome[:2] == (status, [*steps])
+    torch.testing.assert_close(final_weights(tmp_path / "parted"), final_weights(tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_two_ranks_on_the_sparse_kernel_resume_and_match_one_dense_process(tiny, processes, tmp_path):
+    command = [*tiny, *MIXING, "mask=magnitude_80", "baseline=false"]
+    with workers.without_batch_norm():
+        *_, alone = workers.run_command(command)
+
+    def launch(output, interrupt_after=None):
+        arguments, port = [*command, "kernel=sparse", f"output={tmp_path / output}"], free_port()
+        ranks = [(arguments, rank, port, interrupt_after, tmp_path / f"rank{rank}.pt") for rank in range(2)]
+        assert run_all([processes.Process(target=workers.run_sparse_command_as_rank, args=r) for r in ranks]) == [0, 0]
+        first, second = (torch.load(rank[-1], weights_only=True) for rank in ranks)
+        torch.testing.assert_close(first, second, rtol=0, atol=0)
+        return first
+
+    whole, stopped, resumed = launch("whole"), launch("parted", 3), launch("parted")
+    assert (whole["status"], stopped["status"], resumed["status"]) == (0, 130, 0)
+    assert stopped["steps"] + resumed["steps"] == [*range(8)]
+    torch.testing.assert_close(resumed["model"], whole["model"], rtol=0, atol=0)
+    torch.testing.assert_close(whole["model"], alone.state_dict(), rtol=1e-4, atol=1e-6)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 def test_a_killed_rank_ends_the_job_and_the_same_command_resumes(tiny, tmp_path):
     overrides = [*tiny, "baseline=false", "epochs=12", "optimizer.lr=0.01"]

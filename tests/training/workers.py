@@ -4,13 +4,15 @@ import os
 import signal
 import threading
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import torch
 import torch._dynamo  # the first optimizer would import it, slowly, in every child
 from torch import nn
 
+from maskconv.cli import main
+from maskconv.kernels.sparse import SparsePlan
 from maskconv.training.engine import Engine
 from maskconv.training.experiment import train_arms
 
@@ -46,10 +48,60 @@ def without_batch_norm():
     return mock.patch("maskconv.training.arms.build_model", build)
 
 
-def train_as_rank(config, rank, port, batch_norm, final_state):
+@contextmanager
+def sparse_kernel_must_run():
+    """Every pass that the sparse kernel is given must be computed by it: None would hand it to the dense one."""
+    computed = {"forward": [], "backward": []}
+
+    def watched(name):
+        original = getattr(SparsePlan, name)
+
+        def method(*arguments):
+            values = original(*arguments)
+            computed[name].append(values is not None)
+            return values
+
+        return mock.patch.object(SparsePlan, name, method)
+
+    with watched("forward"), watched("backward"):
+        yield
+    assert set(computed["forward"]) == set(computed["backward"]) == {True}
+
+
+def run_command(arguments, interrupt_after=None):
+    """`train.py` with these arguments. Returns its exit status, the steps that it took and the last model."""
+    steps, models = [], []
+
+    def watched(engine, batch, step):
+        steps.append(step)
+        models.append(engine.model)
+        if step + 1 == interrupt_after:
+            signal.raise_signal(signal.SIGINT)
+        return train_step(engine, batch, step)
+
+    with mock.patch.object(Engine, "train_step", watched):
+        try:
+            status = main(["train", *arguments])
+        except SystemExit as stop:
+            status = stop.code
+    return status, steps, models[-1]
+
+
+def become_rank(rank, port):
     os.environ.update(
         MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE="2", RANK=str(rank), LOCAL_RANK=str(rank)
     )
+
+
+def run_sparse_command_as_rank(arguments, rank, port, interrupt_after, outcome):
+    become_rank(rank, port)
+    with without_batch_norm(), sparse_kernel_must_run():
+        status, steps, model = run_command(arguments, interrupt_after)
+    torch.save({"status": status, "steps": steps, "model": model.state_dict()}, outcome)
+
+
+def train_as_rank(config, rank, port, batch_norm, final_state):
+    become_rank(rank, port)
     models = []
 
     def watched(engine, batch, step):
