@@ -14,7 +14,7 @@ _WIDTH = 110
 def cells(row: Row) -> tuple[str, ...]:
     """One for each of `COLUMNS`. With several seeds, accuracies are the mean and the standard deviation."""
     series = row.series
-    outcome = (row.status or "") if row.verdict is None else row.verdict.outcome
+    outcome: str = (row.status or "") if row.verdict is None else row.verdict.outcome
     if not row.ok and outcome in ("PASS", "INCONCLUSIVE"):
         outcome += " (fails: baseline at chance)" if row.verdict and row.verdict.baseline_at_chance else " (fails)"
     return (
