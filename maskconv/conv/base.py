@@ -41,7 +41,7 @@ class MaskedLayer(nn.Module):
     def set_mask(self, mask: Tensor | None) -> None:
         """Use a copy of `mask` from now on, or no mask. The stored weights stay as they are."""
         if mask is not None:
-            checked = as_mask(mask, self.weight.shape, repr(self))
+            checked = as_mask(mask, self.weight.shape, self)  # printed only on an error: `repr` waits for the device
             # A mask made in inference mode could not be saved for a later backward pass.
             with torch.inference_mode(False):
                 mask = torch.empty_like(self.weight, dtype=torch.bool).copy_(checked)

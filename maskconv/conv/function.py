@@ -152,7 +152,8 @@ class LeanMaskedConvolution(torch.autograd.Function):
         is_cast = weight.dtype != input.dtype
         used = weight.to(dtype=input.dtype) if is_cast else weight
         if mask is not None:
-            used = dense.zero_pruned_at_once(used, mask)
+            ctx.zero_pruned = dense.quickest_zeroing(weight)
+            used = ctx.zero_pruned(used, mask)
         ctx.settings = settings
         # The stock layer also keeps a cast weight.
         ctx.save_for_backward(input, weight, mask, used if is_cast else None)
@@ -163,20 +164,22 @@ class LeanMaskedConvolution(torch.autograd.Function):
         input, weight, mask, used = ctx.saved_tensors
         needed = ctx.needs_input_grad[:3]
         if used is None or torch.is_grad_enabled():  # a higher derivative needs its history
-            used = dense.zero_pruned_at_once(weight, mask) if mask is not None and needed[0] else weight
-            used = used.to(dtype=input.dtype)
+            used = ctx.zero_pruned(weight, mask) if mask is not None and needed[0] else weight
+            if used.dtype != input.dtype:
+                used = used.to(dtype=input.dtype)
         grad_input, grad_weight, grad_bias = dense.backward(grad_output, input, used, ctx.settings.geometry, needed)
         if grad_weight is not None and mask is not None:
-            grad_weight = dense.zero_pruned_at_once(grad_weight, mask)
+            grad_weight = ctx.zero_pruned(grad_weight, mask)
         return grad_input, grad_weight, grad_bias, None, None  # autograd casts each to its tensor's dtype
 
 
 def run(input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, settings: Settings) -> Tensor:
     """Apply the Function in the form that the caller's mode can take."""
-    if torch.jit.is_tracing() or _is_exporting():
+    is_compiling = torch.compiler.is_compiling()
+    if torch.jit.is_tracing() or (is_compiling and _is_exporting()):
         # An exported graph cannot hold a Python backward; autograd derives the same one from the expression.
         return MaskedConvolution.forward(input, weight, bias, mask, settings)
-    if torch.compiler.is_compiling():
+    if is_compiling:
         return MaskedConvolution.apply(input, weight, bias, mask, settings)
     if mask is not None and (plan := kernels.plan(input, weight, bias, mask, settings.geometry, settings.kernel)):
         settings = replace(settings, plan=plan)

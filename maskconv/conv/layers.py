@@ -21,15 +21,10 @@ torch.fx.wrap("convolve")  # a leaf for symbolic tracing, which cannot follow th
 class _MaskedConvNd(MaskedLayer, _ConvNd):
     _is_replica = False  # `nn.DataParallel` sets it on its copies
 
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None, output_padding: Any = None) -> Tensor:
         padding: Any = self.padding
         if self.padding_mode != "zeros":
             input, padding = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode), 0
-        return self._convolve(input, weight, bias, padding, None)
-
-    def _convolve(
-        self, input: Tensor, weight: Tensor, bias: Tensor | None, padding: Any, output_padding: Any
-    ) -> Tensor:
         return convolve(
             len(self.kernel_size),
             input,
@@ -39,7 +34,7 @@ class _MaskedConvNd(MaskedLayer, _ConvNd):
             padding,
             self.dilation,
             self.groups,
-            self.mask,
+            self._buffers["mask"],  # `self.mask` fails once before `nn.Module` finds it
             output_padding,
             self.gradient_rule,
             self.weight_transform,
@@ -64,7 +59,7 @@ class _MaskedConvTransposeNd(_MaskedConvNd, _ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         sizes: Any = (self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation)
         output_padding = self._output_padding(input, output_size, *sizes)
-        return self._convolve(input, self.weight, self.bias, self.padding, output_padding)
+        return self._conv_forward(input, self.weight, self.bias, output_padding)
 
 
 class MaskedConvTranspose1d(_MaskedConvTransposeNd, nn.ConvTranspose1d):

@@ -8,7 +8,7 @@ from torch import Tensor
 from maskconv.kernels.dense import zero_pruned
 
 
-def as_mask(mask: Tensor, shape: Sequence[int], owner: str) -> Tensor:
+def as_mask(mask: Tensor, shape: Sequence[int], owner: object) -> Tensor:
     """Check `mask` against a weight's `shape` and return it as bool. Errors name `owner`."""
     if not isinstance(mask, Tensor):
         raise TypeError(f"The mask of {owner} must be a tensor, not {type(mask).__name__}. Use torch.as_tensor(mask).")

@@ -1,7 +1,9 @@
 """The vendor's dense kernels: the reference, for every shape, dtype and device."""
 
+from collections.abc import Callable
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from maskconv.kernels.geometry import Geometry
 from maskconv.kernels.interface import Gradients, Needed, has_tangents, is_eager
@@ -15,6 +17,7 @@ _BITS = {
 _convolution_backward = torch.ops.aten.convolution_backward.default
 _relu_backward = torch.ops.aten.threshold_backward.default
 _FEWEST_FOR_BITS = 4096
+_CPU_ZEROS = {dtype: torch.zeros((), dtype=dtype, device="cpu") for dtype in _BITS}
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
@@ -39,11 +42,21 @@ def zero_pruned(values: Tensor, mask: Tensor) -> Tensor:
     return torch.empty_like(bits).copy_(mask.view(torch.uint8)).mul_(bits).view(values.dtype)
 
 
-def zero_pruned_at_once(values: Tensor, mask: Tensor) -> Tensor:
-    """`zero_pruned` for real values outside a traced graph, in one launch: `where` takes another to make its zero."""
-    if values.is_cuda or (values.is_cpu and values.numel() < _FEWEST_FOR_BITS):
-        return _relu_backward(values, mask, 0)  # where(mask <= 0, 0, values)
-    return zero_pruned(values, mask)
+def quickest_zeroing(like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """`zero_pruned` for eager tensors `like` this one, without the launch in which `where` makes its zero."""
+    if like.is_cuda:
+        return _zero_as_relu_does
+    if like.is_cpu and type(like) in (Tensor, nn.Parameter) and like.numel() < _FEWEST_FOR_BITS:
+        return _zero_by_constant
+    return zero_pruned
+
+
+def _zero_as_relu_does(values: Tensor, mask: Tensor) -> Tensor:
+    return _relu_backward(values, mask, 0)  # where(mask <= 0, 0, values)
+
+
+def _zero_by_constant(values: Tensor, mask: Tensor) -> Tensor:
+    return torch.where(mask, values, _CPU_ZEROS.get(values.dtype, 0))
 
 
 def _only_values_matter(values: Tensor, mask: Tensor) -> bool:

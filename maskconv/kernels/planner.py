@@ -76,7 +76,8 @@ def plan(
 ) -> Plan | None:
     """The plan for this call, or None for the dense kernel. `mask` is bool and broadcasts to the weight."""
     plans, chosen = _plans.get(id(mask)), None
-    if _may_skip_work(input, weight, bias, mask, kernel) and _is_valid(input, weight, bias, geometry):
+    is_dense = kernel == "dense" or (kernel == "auto" and costs.is_small(input, weight))
+    if not is_dense and _may_skip_work(input, weight, bias, mask) and _is_valid(input, weight, bias, geometry):
         # On a CPU, comparing costs little and also notices writes through `.data` or NumPy, which leave no stamp.
         if plans is None or mask.is_cpu or plans.stamp != _stamp(mask):
             plans = None if _is_capturing(input) else _read(mask)  # reading would break the capture
@@ -108,11 +109,9 @@ def last_kernel(mask: Tensor | None) -> str:
     return "dense" if plans is None else plans.last_kernel
 
 
-def _may_skip_work(input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor, kernel: str) -> bool:
+def _may_skip_work(input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor) -> bool:
     return (
-        kernel != "dense"
-        and not (kernel == "auto" and costs.is_small(input, weight))
-        and is_eager(input, weight, bias, mask)
+        is_eager(input, weight, bias, mask)
         and input.is_floating_point()
         and input.numel() > 0
         and 0 < weight.numel() < 2**31

@@ -369,6 +369,21 @@ def test_cuda_breaks_ties_as_the_cpu_does(name, pattern):
     assert expected[0] != expected[-1]
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("pattern", ["unstructured", "block"])
+def test_trading_and_setting_a_layers_mask_never_wait_for_the_device(pattern):
+    schedule = Run("rigl", network().cuda(), pattern=pattern, **SETTINGS["rigl"]).schedule
+    layer, before = schedule.layers["3"], get_masks(schedule.model)["3"]
+    promise = schedule.units.gather(torch.rand(layer.weight.shape).cuda() + ~before, layer)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        schedule.step()
+        schedule.apply({"3": schedule.trade("3", 0.5, promise)})
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not torch.equal(layer.mask, before)
+
+
 @given(st.lists(st.sampled_from([-torch.inf, -0.0, 0.0, 2.0, torch.inf]), min_size=1, max_size=20), st.integers(0, 21))
 def test_ranking_without_a_wait_is_a_stable_sort(values, count):
     expected = sorted(sorted(range(len(values)), key=lambda index: -values[index])[:count])
