@@ -129,7 +129,7 @@ def count_waits(device: torch.device) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--rounds", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=300)
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")

@@ -150,7 +150,7 @@ class LeanMaskedConvolution(torch.autograd.Function):
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, settings: Settings
     ) -> Tensor:
         is_cast = weight.dtype != input.dtype
-        used = weight.to(dtype=input.dtype) if is_cast else weight
+        used = weight.type(input.dtype) if is_cast else weight
         if mask is not None:
             ctx.zero_pruned = dense.quickest_zeroing(weight)
             used = ctx.zero_pruned(used, mask)

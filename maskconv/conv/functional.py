@@ -119,6 +119,8 @@ def _cast(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, T
     device = "cuda" if input.is_cuda else "cpu" if input.is_cpu else input.device.type  # which is slow to ask
     given, stored = input.dtype, weight.dtype
     lowered = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
+    if given == lowered and stored == torch.float32 and bias is None:  # as in most layers of a network
+        return input, None
     dtype = _compute_dtype(given, lowered)
     if dtype != _compute_dtype(stored, lowered):
         raise RuntimeError(f"The input is {given} but the weight is {stored}. Cast one to the other's type.")

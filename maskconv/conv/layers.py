@@ -21,6 +21,13 @@ torch.fx.wrap("convolve")  # a leaf for symbolic tracing, which cannot follow th
 class _MaskedConvNd(MaskedLayer, _ConvNd):
     _is_replica = False  # `nn.DataParallel` sets it on its copies
 
+    def forward(self, input: Tensor) -> Tensor:
+        # `self.weight` is slow, as it fails once before `nn.Module` finds it. A subclass may give it another meaning.
+        parameters: dict[str, Any] = self._parameters
+        if type(self) in _PLAIN_CLASSES and "weight" in parameters and "bias" in parameters:
+            return self._conv_forward(input, parameters["weight"], parameters["bias"])
+        return super().forward(input)
+
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None, output_padding: Any = None) -> Tensor:
         padding: Any = self.padding
         if self.padding_mode != "zeros":
@@ -34,7 +41,7 @@ class _MaskedConvNd(MaskedLayer, _ConvNd):
             padding,
             self.dilation,
             self.groups,
-            self._buffers["mask"],  # `self.mask` fails once before `nn.Module` finds it
+            self._buffers["mask"],
             output_padding,
             self.gradient_rule,
             self.weight_transform,
@@ -53,6 +60,9 @@ class MaskedConv2d(_MaskedConvNd, nn.Conv2d):
 
 class MaskedConv3d(_MaskedConvNd, nn.Conv3d):
     """An `nn.Conv3d` that computes with `where(mask, weight, 0)`."""
+
+
+_PLAIN_CLASSES = MaskedConv1d, MaskedConv2d, MaskedConv3d
 
 
 class _MaskedConvTransposeNd(_MaskedConvNd, _ConvTransposeNd):

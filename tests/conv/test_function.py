@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.func import functional_call
+from torch.nn.utils import parametrize, prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import maskconv
@@ -205,6 +206,20 @@ def test_a_mask_set_between_the_passes_does_not_reach_the_backward_pass(tensors)
     layer.set_mask(~mask)
     y.sum().backward()
     assert torch.equal(layer.weight.grad != 0, mask)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda layer: parametrize.register_parametrization(layer, "weight", nn.Tanh()),
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        lambda layer: prune.l1_unstructured(layer, "bias", 0.5),
+    ],
+)
+def test_a_layer_computes_with_what_torch_puts_in_place_of_a_parameter(tensors, wrap):
+    x, _, _, mask = tensors
+    layer = wrap(maskconv.MaskedConv2d(3, 4, 3, mask=mask))
+    torch.testing.assert_close(layer(x), F.conv2d(x, layer.weight * mask, layer.bias))
 
 
 def test_complex_layers_equal_the_stock_expression():
