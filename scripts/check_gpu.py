@@ -146,7 +146,9 @@ def table_lines(todo: Stages, output: Path, runs: dict[str, list[Run]], aim: flo
     statuses = {name: record.get(_key(name, arguments)) for name, arguments in todo.items()}
     outcomes = {name: {None: "not finished", 0: "passed"}.get(status, "FAILED") for name, status in statuses.items()}
     tests = [outcomes[name] for name, arguments in todo.items() if "pytest" in arguments]
-    worst = next((outcome for outcome in ("FAILED", "not finished") if outcome in tests), "passed")
+    worst = next(
+        (outcome for outcome in ("FAILED", "not finished") if outcome in tests), "passed" if tests else "FAILED"
+    )
     yield "CUDA tests", f"{tests.count('passed')} of {len(tests)} files pass", worst
     for name, outcome in outcomes.items():
         if name in _TRAININGS:

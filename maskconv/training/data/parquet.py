@@ -45,7 +45,7 @@ def _read(cifar: Cifar, files: list[Path]) -> Split:
 
     try:
         rows = read_table(files, columns=["img", cifar.hub.label_column]).to_pydict()
-        images = np.stack([Image.open(io.BytesIO(cell["bytes"])).convert("RGB") for cell in rows["img"]])
+        images = np.stack([np.asarray(Image.open(io.BytesIO(cell["bytes"])).convert("RGB")) for cell in rows["img"]])
         pixels = images.transpose(0, 3, 1, 2).reshape(len(images), -1)
         return checked_split(cifar, pixels, np.array(rows[cifar.hub.label_column]))
     except Exception as error:  # Arrow and each of Pillow's decoders have their own errors.
