@@ -21,6 +21,7 @@ from maskconv.training.data import Dataset
 from maskconv.training.errors import UserError, first_line
 from maskconv.training.hardware import Hardware
 from maskconv.training.models import build_model
+from maskconv.training.models.residual import scale_residual_branches
 from maskconv.training.optimizers import build_optimizer
 from maskconv.training.runs import Run
 from maskconv.training.world import World
@@ -48,6 +49,7 @@ def starting_model(run: Run, session: Session) -> nn.Module:
     torch.manual_seed(run.seed)
     config, hardware = run.config.model, session.hardware
     model = build_model(config.name, len(session.dataset.classes), config.stem, config.weights)
+    scale_residual_branches(model, config)
     _check_fit(model, run.config)
     return model.to(hardware.device, memory_format=hardware.memory_format)  # type: ignore[call-overload]
 
