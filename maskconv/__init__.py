@@ -1,5 +1,6 @@
 """Train convolutional networks under a binary mask, and check that they still learn as they should."""
 
+from maskconv import moved  # noqa: F401
 from maskconv.checks import *  # noqa: F403
 from maskconv.conv import *  # noqa: F403
 from maskconv.masks import *  # noqa: F403

@@ -12,15 +12,15 @@ import torch
 from speed.bench import Bench
 
 import maskconv
-from maskconv.training.allocator import tune_allocator
+from maskconv.config.compose import compose
+from maskconv.machine.allocator import tune_allocator
+from maskconv.machine.hardware import choose_hardware
+from maskconv.machine.world import World
+from maskconv.runs.identity import plan_runs
 from maskconv.training.arms import Learner, build_learner
-from maskconv.training.compose import compose
 from maskconv.training.engine import Engine
 from maskconv.training.experiment import open_session
-from maskconv.training.hardware import choose_hardware
 from maskconv.training.optimizers import build_optimizer
-from maskconv.training.runs import plan_runs
-from maskconv.training.world import World
 
 TARGET = 1.1
 DEFAULTS = ["mask=channel_50", "data=synthetic", "batch_size=64", "baseline=false"]

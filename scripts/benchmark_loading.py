@@ -9,14 +9,14 @@ from typing import TypeVar
 
 import torch
 
-from maskconv.training.allocator import tune_allocator
+from maskconv.config.compose import compose
+from maskconv.machine.allocator import tune_allocator
+from maskconv.machine.hardware import choose_hardware
+from maskconv.machine.world import World
+from maskconv.runs.identity import plan_runs
 from maskconv.training.arms import build_learner
-from maskconv.training.compose import compose
 from maskconv.training.engine import Engine
 from maskconv.training.experiment import open_session
-from maskconv.training.hardware import choose_hardware
-from maskconv.training.runs import plan_runs
-from maskconv.training.world import World
 
 Value = TypeVar("Value")
 WARM_UP, ROUNDS = 1, 3

@@ -23,8 +23,8 @@ from speed.layers import layers, peak, rule
 from speed.memory import allocator, memory
 from speed.models import channels, dense, other_masks, planning, sparseprop, uniform, variant
 
-from maskconv.files import write_text
-from maskconv.training.allocator import tune_allocator
+from maskconv.machine.allocator import tune_allocator
+from maskconv.utils.files import write_text
 
 FORMAT_VERSION = 1
 

@@ -13,17 +13,17 @@ import torch
 from speed.bench import Bench, Step
 
 from maskconv.cli import exit_status
-from maskconv.files import write_text
-from maskconv.training.allocator import tune_allocator
+from maskconv.config.compose import compose
+from maskconv.config.schema import Config
+from maskconv.machine.allocator import tune_allocator
+from maskconv.machine.hardware import choose_hardware
+from maskconv.machine.world import World
+from maskconv.runs.identity import Run
+from maskconv.runs.results import Arm
 from maskconv.training.arms import Session, build_learner
-from maskconv.training.compose import compose
-from maskconv.training.config import Config
 from maskconv.training.engine import Engine
 from maskconv.training.experiment import open_session
-from maskconv.training.hardware import choose_hardware
-from maskconv.training.results import Arm
-from maskconv.training.runs import Run
-from maskconv.training.world import World
+from maskconv.utils.files import write_text
 
 # The channel arm warms up first: its first step narrows the model, which discards all that has been compiled.
 ARMS: dict[str, tuple[str, Arm]] = {

@@ -23,12 +23,12 @@ from pathlib import Path
 import torch
 
 from maskconv.cli import exit_status
-from maskconv.files import write_text
-from maskconv.training.compose import compose
-from maskconv.training.console import show_log
-from maskconv.training.data import load_dataset
-from maskconv.training.hardware import choose_hardware
-from maskconv.training.runs import Run, plan_runs
+from maskconv.config.compose import compose
+from maskconv.data import load_dataset
+from maskconv.machine.hardware import choose_hardware
+from maskconv.runs.identity import Run, plan_runs
+from maskconv.training.reporting.console import show_log
+from maskconv.utils.files import write_text
 
 ROOT = Path(__file__).resolve().parents[1]
 FORMAT_VERSION = 1

@@ -6,8 +6,8 @@ from statistics import fmean
 from matplotlib.figure import Figure
 from study import accuracy, difference, parse_overrides, print_table, train_case
 
-from maskconv.files import atomic_path
-from maskconv.training.results import RunResult
+from maskconv.runs.results import RunResult
+from maskconv.utils.files import atomic_path
 
 PLOT = Path(__file__).resolve().parents[1] / "docs" / "images" / "methods.png"
 METHODS = {

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
 import maskconv
+from maskconv.runs.identity import Run
+from maskconv.runs.results import RunResult
 from maskconv.training.arms import Learner, Session, starting_model
 from maskconv.training.optimizers import build_optimizer
-from maskconv.training.results import RunResult
-from maskconv.training.runs import Run
 
 
 class UnmaskedInputGradient(torch.autograd.Function):

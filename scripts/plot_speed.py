@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from maskconv.files import atomic_path
+from maskconv.utils.files import atomic_path
 
 CURVES = {  # the start of a row's label, before its sparsity
     "uniform ": ("maskconv", {"marker": "o", "color": "C0"}),

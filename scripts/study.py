@@ -8,10 +8,10 @@ from statistics import fmean, stdev
 
 from scipy import stats
 
-from maskconv.training.allocator import tune_allocator
-from maskconv.training.compose import compose
+from maskconv.config.compose import compose
+from maskconv.machine.allocator import tune_allocator
+from maskconv.runs.results import RunResult
 from maskconv.training.experiment import train_arms
-from maskconv.training.results import RunResult
 
 
 def parse_overrides(description: str | None) -> list[str]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from maskconv.training.compose import compose
+from maskconv.config.compose import compose
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from maskconv.training.results import RunResult
-from maskconv.training.runs import Run
+from maskconv.runs.identity import Run
+from maskconv.runs.results import RunResult
 from scripts import check_gpu
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from maskconv.training.compose import compose, expand_sweep
+from maskconv.config.compose import compose, expand_sweep
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from maskconv import __version__
-from maskconv.training.errors import CheckFailed, UserError
+from maskconv.utils.errors import CheckFailed, UserError
 
 ERROR, FAILED_CHECK, INTERRUPTED = 1, 3, 130
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from maskconv.checks import audit
-from maskconv.checks.operation.run import DECLARABLE
+from maskconv.checks.auditing.run import DECLARABLE
 from maskconv.cli import FAILED_CHECK
-from maskconv.training.errors import UserError
+from maskconv.utils.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

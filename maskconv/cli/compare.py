@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 
 from maskconv.cli import FAILED_CHECK
-from maskconv.files import write_text
-from maskconv.training.comparison import compare, find_results
-from maskconv.training.comparison.page import as_html
-from maskconv.training.comparison.records import as_json, as_junit
-from maskconv.training.comparison.text import as_markdown, printable
-from maskconv.training.errors import UserError
+from maskconv.comparison import compare, find_results
+from maskconv.comparison.page import as_html
+from maskconv.comparison.records import as_json, as_junit
+from maskconv.comparison.text import as_markdown, printable
+from maskconv.utils.errors import UserError
+from maskconv.utils.files import write_text
 
 _REPORTS = {"json": as_json, "md": as_markdown, "xml": as_junit, "html": as_html}
 

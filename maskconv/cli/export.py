@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from maskconv.training.errors import UserError
-from maskconv.training.export import CHECK_INPUTS, FORMATS, Written, export_run
+from maskconv.export.writing import CHECK_INPUTS, FORMATS, Written, export_run
+from maskconv.utils.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from maskconv.cli import FAILED_CHECK, INTERRUPTED, exit_status
-from maskconv.training.compose import CONF_DIR, check_groups, compose, expand_sweep, explain, validate
+from maskconv.config.compose import CONF_DIR, check_groups, compose, expand_sweep, explain, validate
 
 
 class JobFailed(Exception):
@@ -44,8 +44,8 @@ def _check_sweep(arguments: Sequence[str]) -> None:
     grid = not any("hydra/sweeper" in word or "glob(" in word for word in arguments)
     if grid and flags in ({"-m"}, {"--multirun"}):
         configs = [compose(job) for job in expand_sweep([word for word in arguments if word not in flags])]
+        from maskconv.models import check_model
         from maskconv.training.arms import check_mask  # late, as in `_train`
-        from maskconv.training.models import check_model
 
         for config in configs:
             check_model(config.model.name, config.model.stem)
@@ -64,10 +64,10 @@ def _job(loose: DictConfig) -> None:
 def _train(loose: DictConfig) -> int:
     config = validate(loose)
     # Imported late, so that a mistake on the command line is reported without waiting for torchvision.
-    from maskconv.training.allocator import tune_allocator
-    from maskconv.training.comparison import compare
+    from maskconv.comparison import compare
+    from maskconv.machine.allocator import tune_allocator
+    from maskconv.machine.world import current_world
     from maskconv.training.experiment import train_arms
-    from maskconv.training.world import current_world
 
     tune_allocator()
     comparison = compare(train_arms(config), tolerance=config.mask.tolerance, strict=config.strict)

@@ -16,7 +16,7 @@ from maskconv.kernels import costs, sparse
 from maskconv.kernels.compact import CompactPlan, LivePart, live_part
 from maskconv.kernels.geometry import Geometry, Shape
 from maskconv.kernels.interface import Plan, is_eager
-from maskconv.kernels.transfer import move_together
+from maskconv.utils.transfer import move_together
 
 _REMEMBERED_CALLS = 32  # for each mask; images of ever new sizes must not fill the memory
 

@@ -15,7 +15,7 @@ from maskconv.masks.budgets import live_count
 from maskconv.masks.layers import Layers, Masks, weight_of
 from maskconv.masks.patterns import as_weight, by_filter, filter_shape
 from maskconv.masks.probe import Probe
-from maskconv.masks.running import call, tensors_in
+from maskconv.utils.calling import call, tensors_in
 
 
 @dataclass(frozen=True)

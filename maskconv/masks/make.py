@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from maskconv.conv.mask import apply_mask, as_mask
 from maskconv.masks import budgets, scores
-from maskconv.masks.arguments import check_count, check_share, look_up
 from maskconv.masks.budgets import BUDGETS, Budget
 from maskconv.masks.channels import Group, channel_masks, find_groups
-from maskconv.masks.distributed import shared_generator
 from maskconv.masks.layers import Masks, listing, mask_of, target_layers, weight_of
 from maskconv.masks.patterns import CoupledChannels, NOfM, Pattern, Tiles, find_pattern
 from maskconv.masks.probe import Batches, Loss, Probe, cross_entropy, measuring, split_batch
 from maskconv.masks.scores import SCORES, Score
+from maskconv.utils.arguments import check_count, check_share, look_up
+from maskconv.utils.distributed import shared_generator
 
 BudgetChoice = str | Mapping[str, float] | Budget
 PatternChoice = str | Pattern | Callable[[Tensor, float], Tensor]

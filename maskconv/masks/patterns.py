@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskconv.masks.arguments import look_up
 from maskconv.masks.budgets import live_count
 from maskconv.masks.layers import weight_of
 from maskconv.masks.ranking import keep_best
+from maskconv.utils.arguments import look_up
 
 
 def by_filter(values: Tensor, layer: nn.Module) -> Tensor:

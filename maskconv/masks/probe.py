@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_map_only
 
 from maskconv.conv import MaskedLayer
 from maskconv.conv.function import effective_weight
-from maskconv.masks.distributed import sum_over_ranks
 from maskconv.masks.layers import Layers, mask_of, weight_of
-from maskconv.masks.running import call, copy_model, kept_random_state, tensors_in, unwrap
+from maskconv.utils.calling import call, copy_model, kept_random_state, tensors_in, unwrap
+from maskconv.utils.distributed import sum_over_ranks
 
 Batches = Iterable[Sequence[Any]]
 Loss = Callable[[Any, Any], Tensor]

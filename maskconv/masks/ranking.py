@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maskconv.kernels.transfer import read_together
+from maskconv.utils.transfer import read_together
 
 _SAMPLE_SIZE = 2**14
 _MARGIN = 256  # four standard deviations of a rank in the sample

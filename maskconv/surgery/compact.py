@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from maskconv.conv import MaskedLayer
-from maskconv.files import StrPath, save_tensors
-from maskconv.masks.running import copy_model
-from maskconv.masks.tensor_files import check_version, read_tensor_file
 from maskconv.surgery.convert import restore
+from maskconv.utils.calling import copy_model
+from maskconv.utils.files import StrPath, save_tensors
+from maskconv.utils.tensor_files import check_version, read_tensor_file
 
 FORMAT = "maskconv-compact"
 FORMAT_VERSION = 1

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from maskconv.conv import MaskedLayer
-from maskconv.masks.running import call, tensors_in
 from maskconv.surgery.channels import WeightLayer
-from maskconv.surgery.examples import Example, check_arguments, evaluating
+from maskconv.utils.calling import call, tensors_in
+from maskconv.utils.examples import Example, check_arguments, evaluating
 
 
 @dataclass(frozen=True)

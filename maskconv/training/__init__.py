@@ -1,1 +1,1 @@
-"""Data, models, the training loop and the comparison of runs."""
+"""The arms of an experiment, and the loop that trains them."""

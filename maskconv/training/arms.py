@@ -13,18 +13,18 @@ from torch import nn
 from torch.nn.utils import prune as torch_prune
 
 import maskconv
+from maskconv.config.schema import OPTIONAL_KEYS, Config, MaskConfig
 from maskconv.conv import masked_layers
+from maskconv.data import Dataset
+from maskconv.data.batches import Batches
+from maskconv.machine.hardware import Hardware
+from maskconv.machine.world import World
 from maskconv.masks import check_method
-from maskconv.training.batches import Batches
-from maskconv.training.config import OPTIONAL_KEYS, Config, MaskConfig
-from maskconv.training.data import Dataset
-from maskconv.training.errors import UserError, first_line
-from maskconv.training.hardware import Hardware
-from maskconv.training.models import build_model
-from maskconv.training.models.residual import scale_residual_branches
+from maskconv.models import build_model
+from maskconv.models.residual import scale_residual_branches
+from maskconv.runs.identity import Run
 from maskconv.training.optimizers import build_optimizer
-from maskconv.training.runs import Run
-from maskconv.training.world import World
+from maskconv.utils.errors import UserError, first_line
 
 
 @dataclass(frozen=True)

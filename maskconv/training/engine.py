@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from maskconv.config.schema import Config
+from maskconv.data.batches import Batch
+from maskconv.machine.hardware import Hardware
+from maskconv.machine.world import World
 from maskconv.training.arms import Learner
-from maskconv.training.batches import Batch
-from maskconv.training.config import Config
-from maskconv.training.hardware import Hardware
 from maskconv.training.narrow import NarrowLearner, masks_are_final, narrow
 from maskconv.training.optimizers import learning_rate
-from maskconv.training.world import World
 
 # torch 2.13 renamed this argument.
 _DDP_ARGUMENTS = inspect.signature(DistributedDataParallel).parameters

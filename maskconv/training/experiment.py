@@ -9,21 +9,21 @@ import torch
 from torch._dynamo.exc import ShortenTraceback
 
 import maskconv
+from maskconv.config.schema import Config
+from maskconv.data import load_dataset
+from maskconv.data.batches import Batches
+from maskconv.machine.hardware import Hardware, choose_hardware
+from maskconv.machine.world import World, join_world, local_rank
+from maskconv.models import check_model
+from maskconv.runs.checkpoints import has_checkpoint
+from maskconv.runs.identity import Run, plan_runs
+from maskconv.runs.results import RunResult
 from maskconv.training.arms import Session, build_learner, check_mask, starting_model
-from maskconv.training.batches import Batches
-from maskconv.training.checkpoints import has_checkpoint
-from maskconv.training.config import Config
-from maskconv.training.console import show_log
-from maskconv.training.data import load_dataset
-from maskconv.training.errors import CheckFailed, UserError, first_line
-from maskconv.training.forecast import announce_cpu_time
-from maskconv.training.hardware import Hardware, choose_hardware
 from maskconv.training.loop import Training
-from maskconv.training.models import check_model
-from maskconv.training.monitor import Outlook
-from maskconv.training.results import RunResult
-from maskconv.training.runs import Run, plan_runs
-from maskconv.training.world import World, join_world, local_rank
+from maskconv.training.reporting.console import show_log
+from maskconv.training.reporting.forecast import announce_cpu_time
+from maskconv.training.reporting.monitor import Outlook
+from maskconv.utils.errors import CheckFailed, UserError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ def _train_if_free(run: Run, session: Session, outlook: Outlook) -> RunResult | 
                 log.info("%s: reusing the finished run in %s", run.label, run.folder)
                 return finished
             log.info("%s: training in %s", run.label, run.folder)
-            return Training(run, session, outlook).finish()
+            return Training(run, session, outlook).train()
     except OSError as error:
         raise UserError(
             f"Cannot write to {run.folder}: {error.strerror or error}. Choose another output, or free some space "

@@ -14,17 +14,21 @@ import torch
 from torch import Tensor
 
 import maskconv
+from maskconv.data.batches import derive_seed
+from maskconv.machine.interrupts import deferred_interrupts
+from maskconv.runs.checkpoints import (
+    describe_network,
+    drop_previous_checkpoint,
+    load_latest_checkpoint,
+    save_checkpoint,
+)
+from maskconv.runs.identity import Run
+from maskconv.runs.results import EpochRecord, RunResult
 from maskconv.training.arms import Session, build_learner
-from maskconv.training.batches import derive_seed
-from maskconv.training.checkpoints import drop_previous_checkpoint, load_latest_checkpoint, save_checkpoint
 from maskconv.training.engine import Engine
-from maskconv.training.errors import UserError
-from maskconv.training.interrupts import deferred_interrupts
-from maskconv.training.layers import count_weights, total_sparsity
-from maskconv.training.monitor import LeaderMonitor, Monitor, Outlook
-from maskconv.training.results import EpochRecord, RunResult
-from maskconv.training.runs import Run
-from maskconv.training.trained import describe_network
+from maskconv.training.reporting.layers import count_weights, total_sparsity
+from maskconv.training.reporting.monitor import LeaderMonitor, Monitor, Outlook
+from maskconv.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +64,8 @@ class Training:
             self._progress = Progress(**checkpoint["progress"])
             log.info("  Resuming at step %d of %d.", self._progress.step, self._engine.total_steps)
 
-    def finish(self) -> RunResult:
+    def train(self) -> RunResult:
+        """Take the steps that are left, and write the result."""
         run, engine, progress, per_epoch = self._run, self._engine, self._progress, self._batches.per_epoch
         self._world.from_leader(run.save_config)
         if self._world.leads:

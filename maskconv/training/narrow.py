@@ -10,17 +10,17 @@ from types import EllipsisType
 import torch
 from torch import Tensor, nn
 
+from maskconv.config.schema import OptimizerConfig
 from maskconv.conv import masked_layers
-from maskconv.masks.running import copy_model, kept_random_state, tensors_in
 from maskconv.masks.schedules import FixedSchedule, GradualSchedule, Schedule
 from maskconv.surgery.channels import live_channels, replace_tensor
 from maskconv.surgery.convert import restore
-from maskconv.surgery.examples import relative_difference
-from maskconv.surgery.removal import find_removals, with_removals
+from maskconv.surgery.shrink.removal import find_removals, with_removals
 from maskconv.training.arms import Learner
-from maskconv.training.config import OptimizerConfig
-from maskconv.training.errors import first_line
 from maskconv.training.optimizers import build_optimizer
+from maskconv.utils.calling import copy_model, kept_random_state, tensors_in
+from maskconv.utils.errors import first_line
+from maskconv.utils.examples import relative_difference
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import nn
 
-from maskconv.training.config import OptimizerConfig
+from maskconv.config.schema import OptimizerConfig
 
 
 def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:

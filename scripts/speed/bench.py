@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskconv.training.models import build_model
+from maskconv.models import build_model
 
 FORMATS = {"channels_last": torch.channels_last, "NCHW": torch.contiguous_format}
 TARGETS = {50: 1.25, 80: 2.0, 90: 2.5, 95: 3.0}

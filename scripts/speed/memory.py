@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from maskconv.training.allocator import tune_allocator
+from maskconv.machine.allocator import tune_allocator
 from speed.bench import Bench, Row, Surgery
 from speed.models import masked, with_torch_prune
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils import prune as torch_prune
 
 import maskconv
-from maskconv.training.models import build_model
+from maskconv.models import build_model
 from speed.bench import NO_SLOWER, TARGETS, Bench, Row, Surgery, speed_row
 
 

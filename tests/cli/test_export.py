@@ -8,12 +8,12 @@ from torch import nn
 
 import maskconv
 from maskconv.cli import main
-from maskconv.training import export
-from maskconv.training.checkpoints import read_checkpoint, save_checkpoint
-from maskconv.training.models import build_model
-from maskconv.training.results import RunResult
-from maskconv.training.trained import TrainedRun
-from maskconv.training.usage import usage_files
+from maskconv.export import writing as export
+from maskconv.export.readme import usage_files
+from maskconv.export.trained import TrainedRun
+from maskconv.models import build_model
+from maskconv.runs.checkpoints import read_checkpoint, save_checkpoint
+from maskconv.runs.results import RunResult
 
 CLASSES = ("apple", '"""; <b>bär</b>', "cloud")
 NETWORK = {"input_size": (3, 8, 8), "mean": (0.5, 0.4, 0.3), "std": (0.2, 0.2, 0.3), "classes": CLASSES}

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from maskconv.cli import main
-from maskconv.training.compose import compose
+from maskconv.config.compose import compose
+from maskconv.runs.results import load_result
 from maskconv.training.engine import Engine
 from maskconv.training.experiment import train_arms
-from maskconv.training.results import load_result
 
 TRAIN = str(Path(__file__).parents[2] / "train.py")
 
@@ -55,7 +55,7 @@ def test_two_arms_at_chance_exit_with_3_and_say_why(tiny, capsys):
 
 def test_a_released_result_is_reused_and_paired_though_it_lacks_its_chance(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(Engine, "evaluate", lambda *_: (1.0, 60.0, 90.0))
-    monkeypatch.setattr("maskconv.training.comparison.charts.draw_charts", lambda lines: [])
+    monkeypatch.setattr("maskconv.comparison.charts.draw_charts", lambda lines: [])
     command = [*tiny, "epochs=1", "mask=none"]
     assert status([*command, "mask=stock"]) == 0
     (path,) = tmp_path.glob("runs/*/result.json")

@@ -10,14 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import maskconv
+from maskconv.machine.hardware import Hardware, choose_hardware
+from maskconv.machine.world import World
+from maskconv.models import build_model
+from maskconv.runs.identity import plan_runs
 from maskconv.training.arms import Learner, build_learner
 from maskconv.training.engine import Engine
 from maskconv.training.experiment import open_session, train_arms
-from maskconv.training.hardware import Hardware, choose_hardware
-from maskconv.training.models import build_model
 from maskconv.training.optimizers import build_optimizer, learning_rate
-from maskconv.training.runs import plan_runs
-from maskconv.training.world import World
 
 
 class NoHostTensors(TorchDispatchMode):

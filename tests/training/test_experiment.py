@@ -18,17 +18,17 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import maskconv
+from maskconv.config.compose import CONF_DIR, compose
+from maskconv.export.trained import load_trained
+from maskconv.machine.hardware import Hardware
+from maskconv.machine.world import World
+from maskconv.runs.checkpoints import read_checkpoint
+from maskconv.runs.identity import Run, plan_runs
+from maskconv.runs.results import RunResult
 from maskconv.training import arms
-from maskconv.training.checkpoints import read_checkpoint
-from maskconv.training.compose import CONF_DIR, compose
 from maskconv.training.engine import Engine
-from maskconv.training.errors import CheckFailed, UserError
 from maskconv.training.experiment import open_session, train_arms
-from maskconv.training.hardware import Hardware
-from maskconv.training.results import RunResult
-from maskconv.training.runs import Run, plan_runs
-from maskconv.training.trained import load_trained
-from maskconv.training.world import World
+from maskconv.utils.errors import CheckFailed, UserError
 
 CPU = Hardware(torch.device("cpu"))
 SHORTENED = dict.fromkeys(("gradual_90", "set_90", "rigl_90"), "mask.every=2")

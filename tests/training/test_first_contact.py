@@ -8,10 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from maskconv.training import experiment, forecast, world
-from maskconv.training.compose import compose
-from maskconv.training.errors import UserError
-from maskconv.training.hardware import choose_hardware
+from maskconv.config.compose import compose
+from maskconv.machine import world
+from maskconv.machine.hardware import choose_hardware
+from maskconv.training import experiment
+from maskconv.training.reporting import forecast
+from maskconv.utils.errors import UserError
 
 
 @pytest.fixture

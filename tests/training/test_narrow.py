@@ -16,16 +16,16 @@ from torchvision.models.resnet import Bottleneck
 from torchvision.ops import SqueezeExcitation, StochasticDepth
 
 import maskconv
+from maskconv.export.trained import load_trained
+from maskconv.machine.hardware import Hardware
+from maskconv.machine.world import World
+from maskconv.models.cifar_resnet import CifarResNet
+from maskconv.runs.checkpoints import read_checkpoint
 from maskconv.training.arms import Learner
-from maskconv.training.checkpoints import read_checkpoint
 from maskconv.training.engine import Engine
 from maskconv.training.experiment import train_arms
-from maskconv.training.hardware import Hardware
-from maskconv.training.layers import gradient_norms
-from maskconv.training.models.cifar_resnet import CifarResNet
 from maskconv.training.optimizers import build_optimizer, learning_rate
-from maskconv.training.trained import load_trained
-from maskconv.training.world import World
+from maskconv.training.reporting.layers import gradient_norms
 from tests.training import workers
 from tests.training.test_processes import final_weights, processes, run_ranks  # noqa: F401
 
@@ -234,7 +234,7 @@ def test_a_run_reports_and_saves_the_full_shape(configure, tmp_path, device):
     assert {key: x.shape for key, x in ours["model"].items()} == {key: x.shape for key, x in theirs["model"].items()}
     assert ours["model"]["bn1.num_batches_tracked"] == 4
     assert (ours["model"]["bn1.running_var"] == 1).sum() == 8  # the channels that were cut out stood still
-    with mock.patch("maskconv.training.trained.build_model", side_effect=lambda *_: residual()):
+    with mock.patch("maskconv.export.trained.build_model", side_effect=lambda *_: residual()):
         assert maskconv.shrink(load_trained(folders[0]).model, torch.randn(1, 3, 8, 8)).fc.in_features == 32
 
 

@@ -14,10 +14,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from maskconv.training.checkpoints import read_checkpoint
-from maskconv.training.compose import compose
+from maskconv.config.compose import compose
+from maskconv.runs.checkpoints import read_checkpoint
+from maskconv.runs.results import load_result
 from maskconv.training.experiment import train_arms
-from maskconv.training.results import load_result
 from tests.training import workers
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL and a fork server")

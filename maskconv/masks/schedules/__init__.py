@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from maskconv.masks.arguments import look_up
 from maskconv.masks.make import BudgetChoice, PatternChoice, resolve
 from maskconv.masks.schedules.base import Optimizers, Schedule
 from maskconv.masks.schedules.pruning import FixedSchedule, GradualSchedule, LotterySchedule
 from maskconv.masks.schedules.regrowth import RigLSchedule, SETSchedule
 from maskconv.masks.scores import Score
+from maskconv.utils.arguments import look_up
 
 __all__ = [
     "SCHEDULES",

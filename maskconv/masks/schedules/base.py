@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskconv.conv import MaskedLayer, masked_layers
-from maskconv.masks.arguments import check_count
 from maskconv.masks.layers import Masks, set_masks
 from maskconv.masks.make import Method
 from maskconv.masks.patterns import Pattern
+from maskconv.utils.arguments import check_count
 
 FORMAT_VERSION = 1
 Optimizers = Optimizer | Sequence[Optimizer]

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from maskconv.conv import MaskedLayer
-from maskconv.masks.arguments import check_count, check_share
 from maskconv.masks.make import geometric
 from maskconv.masks.schedules.base import Optimizers, Schedule
+from maskconv.utils.arguments import check_count, check_share
 
 
 class FixedSchedule(Schedule):

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 from maskconv.conv import GradientRule, MaskedLayer
 from maskconv.conv.mask import apply_mask
-from maskconv.kernels.transfer import move_together, read_together
 from maskconv.masks import scores
-from maskconv.masks.arguments import check_count, check_share
-from maskconv.masks.distributed import shared_generator, sum_over_ranks
 from maskconv.masks.layers import listing
 from maskconv.masks.make import MaskWarning
 from maskconv.masks.patterns import Pattern, Unstructured
 from maskconv.masks.ranking import keep_best
 from maskconv.masks.schedules.base import Optimizers, Schedule
+from maskconv.utils.arguments import check_count, check_share
+from maskconv.utils.distributed import shared_generator, sum_over_ranks
+from maskconv.utils.transfer import move_together, read_together
 
 
 class RegrowthSchedule(Schedule):

@@ -1,5 +1,0 @@
-"""Two models run side by side, to find the first place where they part."""
-
-from maskconv.checks.lockstep.run import twin
-
-__all__ = ["twin"]

@@ -1,0 +1,7 @@
+"""Judging finished runs against their baselines, and saying why one fell behind."""
+
+from maskconv.comparison.discovery import find_results
+from maskconv.comparison.judgement import compare
+from maskconv.comparison.model import Comparison, Row, Study
+
+__all__ = ["Comparison", "Row", "Study", "compare", "find_results"]

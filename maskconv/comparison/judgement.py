@@ -1,0 +1,154 @@
+"""Pairing each masked series with its baseline, and judging it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from maskconv.checks import Verdict
+from maskconv.checks.accuracy import ASSUMED_NOISE, chance_ceiling, paired_test
+from maskconv.comparison.chance import chance_of
+from maskconv.comparison.diagnosis import diagnose_loss, diagnose_recipe
+from maskconv.comparison.model import Comparison, Row, Study
+from maskconv.comparison.series import Series, differing_keys, group_by_recipe, masking_of, recipe_of
+from maskconv.config.schema import later_keys
+from maskconv.runs.results import RunResult
+from maskconv.utils.errors import UserError
+
+_CHANCE_UNKNOWN = (
+    "The results do not say what guessing scores on this data. To check that the baseline learnt something, "
+    "repeat its command: finished runs are not trained again."
+)
+
+
+def compare(results: Sequence[RunResult], *, tolerance: float | None = None, strict: bool = False) -> Comparison:
+    """Judge each mask against the baseline with the same recipe and seeds.
+
+    Args:
+        tolerance: Points of top-1 that a mask may lose. By default each mask's own.
+        strict: Fail on INCONCLUSIVE too.
+    """
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise UserError(f"The tolerance is {tolerance}. Give zero or more points of top-1.")
+    if not results:
+        raise UserError("There are no runs to compare.")
+    groups = group_by_recipe(results)
+    baselines = [group[0] for group in groups if group[0].first.arm == "stock"]
+    recipes = [recipe_of(group[0].first) for group in groups]
+    titles = _distinguish([_title(group[0].first) for group in groups], recipes)
+    studies = []
+    for group, title, recipe in zip(groups, titles, recipes, strict=True):
+        baseline = group[0] if group[0].first.arm == "stock" else None
+        labels = _distinguish([_label(series.first) for series in group], [series.first.treatment for series in group])
+        chance, images = chance_of(group)
+        floor = chance_ceiling(chance or 0, images)
+        rows = []
+        for label, series in zip(labels, group, strict=True):
+            row = Row(label, series)
+            if series.first.arm == "masked":
+                allowed = min(series.values("tolerance")) if tolerance is None else tolerance
+                row = _judge(row, baseline, _third_arm(series, group), allowed, strict, floor)
+                if row.verdict is None:
+                    row = replace(row, notes=(_why_unpaired(series, baseline, baselines), *row.notes))
+                elif chance is None:
+                    row = replace(row, notes=(*row.notes, _CHANCE_UNKNOWN))
+            elif series.first.arm == "reference" and (against := _test(baseline, series, 0, strict, floor)) is not None:
+                row = replace(row, series=series.shared_with(group[0]), difference=against.difference)
+            rows.append(row)
+        problem, signs = (None, ()) if baseline is None else diagnose_recipe(baseline)
+        studies.append(Study(title, recipe, tuple(rows), problem, signs))
+    return Comparison(tuple(studies))
+
+
+def _judge(
+    row: Row, baseline: Series | None, reference: Series | None, tolerance: float, strict: bool, floor: float
+) -> Row:
+    series = row.series
+    implementation = _test(reference, series, tolerance, strict, floor)
+    ok = implementation is None or implementation.outcome != "REGRESSION"
+    if baseline is None or (verdict := _test(baseline, series, tolerance, strict, floor)) is None:
+        notes = diagnose_loss(series, None, reference, None, implementation)
+        return replace(row, implementation=implementation, notes=tuple(notes), ok=ok)
+    paired = series.shared_with(baseline)
+    notes = [str(verdict)]
+    if verdict.assumed_noise == 0:
+        notes.append("It equals the baseline at every epoch.")
+    if verdict.baseline_at_chance:
+        worst = min(baseline.shared_with(paired).runs.values(), key=lambda run: run.top1)
+        notes.append(f"The baseline has {worst.top1:.2f}% with seed {worst.seed}, and needs more than {floor:.2f}%.")
+        return Row(row.label, paired, verdict.difference, verdict, implementation, tuple(notes), ok=False)
+    if baseline.mean("top1") - tolerance <= floor:
+        notes.append("The tolerance is so wide that a mask at chance could pass. Lower it, or train for longer.")
+    # With few seeds the interval can be too wide to convict a run that lost far more than it may.
+    losses = (baseline.runs[seed].top1 - run.top1 for seed, run in paired.runs.items())
+    always_behind = all(round(loss, 10) > tolerance for loss in losses)
+    if always_behind and verdict.outcome == "INCONCLUSIVE":
+        which = "its only seed" if verdict.seeds == 1 else "every seed"
+        notes.append(f"It fails all the same, because {which} is further behind than the tolerance.")
+    elif not verdict.ok and verdict.outcome == "INCONCLUSIVE":
+        notes.append("It fails because strict is set.")
+    if left_out := [str(seed) for seed in series.seeds if seed not in paired.runs]:
+        notes.append(f"Left out for want of a baseline: seed {', '.join(left_out)}.")
+    notes += diagnose_loss(paired, baseline.shared_with(paired), reference, verdict, implementation)
+    ok = ok and verdict.ok and not always_behind
+    return Row(row.label, paired, verdict.difference, verdict, implementation, tuple(notes), ok)
+
+
+def _test(baseline: Series | None, candidate: Series, tolerance: float, strict: bool, floor: float) -> Verdict | None:
+    """Over the seeds that both have. None if there are none."""
+    if baseline is None or not (before := baseline.shared_with(candidate)).runs:
+        return None
+    after = candidate.shared_with(baseline)
+    # A run that repeats the baseline's losses to the last bit is the same run, and no noise lies between them.
+    losses = before.curve("train_loss")
+    is_same = bool(losses) and losses == after.curve("train_loss") and before.values("top1") == after.values("top1")
+    noise = 0 if is_same else ASSUMED_NOISE
+    return paired_test(before.values("top1"), after.values("top1"), tolerance, noise, strict, floor)
+
+
+def _third_arm(masked: Series, group: list[Series]) -> Series | None:
+    references = (series for series in group if series.first.arm == "reference")
+    return next((one for one in references if not differing_keys([masking_of(s.first) for s in (one, masked)])), None)
+
+
+def _why_unpaired(series: Series, baseline: Series | None, baselines: list[Series]) -> str:
+    if baseline is not None:
+        return (
+            f"Not judged: it has seeds {series.seeds}, and the baseline has {baseline.seeds}. "
+            f"Train the baseline with seeds=[{','.join(map(str, series.seeds))}]."
+        )
+    if not baselines:
+        return "Not judged: there is no baseline. Train one with baseline=true."
+    ours = recipe_of(series.first)
+    theirs = min((recipe_of(one.first) for one in baselines), key=lambda recipe: len(differing_keys([ours, recipe])))
+    differences = (
+        f"{key} is {_value(ours, key)} here and {_value(theirs, key)} there" for key in differing_keys([ours, theirs])
+    )
+    return (
+        f"Not judged: the nearest baseline has other data or another recipe ({'; '.join(differences)}). "
+        "Repeat this run's command with baseline=true."
+    )
+
+
+def _title(result: RunResult) -> str:
+    model = result.recipe.get("model.name")
+    data = result.dataset + (" (generated images)" if result.generated_data else "")
+    return f"{f'{model} on ' if model else ''}{data}, {result.epochs} epoch{'' if result.epochs == 1 else 's'}"
+
+
+def _label(result: RunResult) -> str:
+    return result.mask + (" (torch prune)" if result.arm == "reference" else "")
+
+
+def _distinguish(names: list[str], settings: list[dict[str, Any]]) -> list[str]:
+    """Add to each name that occurs twice the settings that set it apart."""
+    distinct = []
+    for name, own in zip(names, settings, strict=True):
+        keys = differing_keys([other for same, other in zip(names, settings, strict=True) if same == name])
+        distinct.append(", ".join([name, *(f"{key}={_value(own, key)}" for key in keys)]))
+    return distinct
+
+
+def _value(settings: dict[str, Any], key: str) -> Any:
+    """A later key is not stored while it leaves the run as it was."""
+    return (later_keys() | settings).get(key)

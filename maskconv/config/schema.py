@@ -1,0 +1,205 @@
+"""The validated configuration. `conf/config.yaml` has each key's default and meaning.
+
+A key that the first release lacked has a default here too: the value that does what that release did. At that value
+the key is no part of a run's identity, so stored runs keep their folders. It must never change; the YAML's may.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
+from typing import Any
+
+from maskconv.utils.errors import UserError
+
+TRANSFORMS = ("binary", "binary_scaled", *(f"int{bits}" for bits in range(2, 9)))
+# Mask keys that reach `make_schedule` only when set, as its defaults depend on the score and the schedule.
+OPTIONAL_KEYS = ("iterations", "start", "end", "every", "drop", "rounds", "rewind", "rewind_to")
+
+
+def _require(holds: bool, key: str, value: object, expectation: str) -> None:
+    if not holds:
+        raise UserError(f"{key}={value} is not valid: it must be {expectation}.")
+
+
+def _one_of(key: str, value: str | None, choices: Collection[str]) -> None:
+    _require(value is None or value in choices, key, value, "one of " + ", ".join(choices))
+
+
+def _at_least(key: str, value: float | None, lowest: int) -> None:
+    _require(value is None or lowest <= value < math.inf, key, value, f"at least {lowest}")
+
+
+def _share(key: str, value: float) -> None:
+    hint = f" (for {value:g}%, write {value / 100:g})" if 1 < value < 100 else ""
+    _require(0 <= value < 1, key, f"{value:g}", f"a share from 0 to below 1{hint}")
+
+
+@dataclass(frozen=True)
+class MaskConfig:
+    name: str
+    sparsity: float
+    score: str
+    budget: str
+    pattern: str
+    schedule: str
+    layers: dict[str, float]
+    exclude: list[str]
+    linear: bool
+    path: str | None
+    score_batches: int
+    iterations: int | None
+    tolerance: float
+    start: float | None
+    end: float | None
+    every: int | None
+    drop: float | None
+    rounds: int | None
+    rewind: str | None
+    rewind_to: float | None
+    transform: str | None
+    quadratic: list[str]
+
+    def __post_init__(self) -> None:
+        _share("mask.sparsity", self.sparsity)
+        for pattern, sparsity in self.layers.items():
+            _share(f"mask.layers.{pattern}", sparsity)
+        _at_least("mask.score_batches", self.score_batches, 1)
+        _at_least("mask.iterations", self.iterations, 1)
+        _require(0 <= self.tolerance <= 100, "mask.tolerance", self.tolerance, "from 0 to 100 points of top-1")
+        _one_of("mask.transform", self.transform, TRANSFORMS)
+        if self.is_stock and (self.removes_weights or self.transform or self.quadratic):
+            raise UserError("mask=stock is the untouched baseline and takes no mask. Start from mask=none instead.")
+        if self.name == "file" and self.path is None:
+            raise UserError("mask=file needs the file: add mask.path=...")
+        if self.path is not None and (self.sparsity or self.layers or self.schedule != "fixed" or self.start):
+            raise UserError("mask.path gives fixed masks, so it takes no sparsity or schedule. Use it with mask=file.")
+
+    @property
+    def is_stock(self) -> bool:
+        return self.name == "stock"
+
+    @property
+    def removes_weights(self) -> bool:
+        return bool(self.sparsity or self.layers or self.path)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str
+    stem: str
+    weights: str | None
+    residual_gain: float = 1.0
+
+    def __post_init__(self) -> None:
+        _at_least("model.residual_gain", self.residual_gain, 0)
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    name: str
+    root: str | None
+    train_limit: int | None
+    test_limit: int | None
+    image_size: int
+    resize: int | None
+
+    def __post_init__(self) -> None:
+        _at_least("data.train_limit", self.train_limit, 2)
+        _at_least("data.test_limit", self.test_limit, 1)
+        _at_least("data.image_size", self.image_size, 8)
+        _at_least("data.resize", self.resize, 8)
+
+
+@dataclass(frozen=True)
+class AugmentConfig:
+    crop: int
+    flip: bool
+    cutout: int
+    mixup: float = 0.0
+    cutmix: float = 0.0
+
+    def __post_init__(self) -> None:
+        _at_least("augment.crop", self.crop, 0)
+        _at_least("augment.cutout", self.cutout, 0)
+        _at_least("augment.mixup", self.mixup, 0)
+        _at_least("augment.cutmix", self.cutmix, 0)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: str
+    lr: float
+    momentum: float
+    weight_decay: float
+    schedule: str
+    warmup: float
+
+    def __post_init__(self) -> None:
+        _one_of("optimizer.name", self.name, ("sgd", "adamw"))
+        _at_least("optimizer.lr", self.lr, 0)
+        _share("optimizer.momentum", self.momentum)
+        _at_least("optimizer.weight_decay", self.weight_decay, 0)
+        _one_of("optimizer.schedule", self.schedule, ("cosine", "constant"))
+        _share("optimizer.warmup", self.warmup)
+
+
+@dataclass(frozen=True)
+class Config:
+    mask: MaskConfig
+    model: ModelConfig
+    data: DataConfig
+    augment: AugmentConfig
+    optimizer: OptimizerConfig
+    epochs: int
+    batch_size: int
+    label_smoothing: float
+    seeds: list[int]
+    device: str
+    precision: str
+    kernel: str
+    compile: bool
+    cuda_graphs: bool
+    baseline: bool
+    reference: bool
+    twin_steps: int
+    strict: bool
+    output: str
+
+    def __post_init__(self) -> None:
+        _at_least("epochs", self.epochs, 1)
+        _at_least("batch_size", self.batch_size, 2)
+        _at_least("twin_steps", self.twin_steps, 0)
+        _share("label_smoothing", self.label_smoothing)
+        distinct = len(set(self.seeds)) == len(self.seeds) > 0
+        in_range = all(0 <= seed < 2**63 for seed in self.seeds)
+        _require(distinct and in_range, "seeds", self.seeds, "a list of different numbers from 0 up, such as [0,1,2]")
+        _one_of("precision", self.precision, ("auto", "float32", "bfloat16", "float16"))
+        _one_of("kernel", self.kernel, ("auto", "dense", "compact", "sparse"))
+        side = self.data.image_size
+        for key, pixels in (("augment.crop", self.augment.crop), ("augment.cutout", self.augment.cutout)):
+            _require(pixels < side, key, pixels, f"less than data.image_size ({side})")
+        mask = self.mask
+        plain = mask.schedule == "fixed" and not (mask.start or mask.transform or mask.quadratic)
+        if self.reference and not (plain and mask.removes_weights):
+            raise UserError(
+                "reference=true needs a mask that is fixed from the first step, on ordinary convolutions: "
+                "torch.nn.utils.prune does no more. Choose such a mask, or drop reference=true."
+            )
+
+
+def config_fields(schema: Any = Config, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
+    """Each dotted key with its field. A group comes before its members."""
+    for item in fields(schema):
+        yield prefix + item.name, item
+        if is_dataclass(item.type):
+            yield from config_fields(item.type, f"{prefix}{item.name}.")
+
+
+def later_keys() -> dict[str, Any]:
+    """The keys that the first release lacked, each with the value that does what it did."""
+    defaults = {
+        key: item.default if item.default_factory is MISSING else item.default_factory()
+        for key, item in config_fields()
+        if not is_dataclass(item.type)
+    }
+    return {key: value for key, value in defaults.items() if value is not MISSING}

@@ -1,0 +1,217 @@
+"""Writing a finished run's model in forms that others can load. Each is read back and checked before it is kept."""
+
+import copy
+import hashlib
+import json
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import maskconv
+from maskconv.export.onnx_files import missing_onnx_packages, run_onnx, save_onnx
+from maskconv.export.readme import usage_files
+from maskconv.export.trained import TrainedRun, load_trained
+from maskconv.models import build_model
+from maskconv.runs.checkpoints import CHECKPOINT_FILE
+from maskconv.utils.errors import UserError
+from maskconv.utils.examples import outputs_on, relative_difference
+from maskconv.utils.files import atomic_path, save_tensors, write_text
+
+FORMAT = "maskconv-export"
+FORMAT_VERSION = 1
+MANIFEST_FILE = "model.json"
+FORMATS = {
+    "state_dict": ("state_dict.pt",),
+    "compact": ("compact.pt",),
+    "onnx": ("model.onnx",),
+    "shrunk": ("shrunk.pt", "shrunk.onnx"),
+}
+CHECK_INPUTS = 4
+TOLERANCE = 1e-4  # of the largest logit
+# An unstructured mask kills a few channels by chance, which is not worth two more files unless they are asked for.
+_LEAST_SHRINKAGE = 0.05
+
+
+@dataclass(frozen=True)
+class Written:
+    """`difference` is the largest from the run's logits, as a share of the largest logit."""
+
+    path: Path
+    difference: float
+
+
+@dataclass(frozen=True)
+class NotWritten:
+    """`failed` is false where a file that was not asked for by name does not apply to this run or installation."""
+
+    path: Path
+    reason: str
+    failed: bool
+
+
+class _DoesNotApply(Exception):
+    pass
+
+
+class _Failed(Exception):
+    pass
+
+
+def export_run(folder: Path, output: Path, formats: Sequence[str] | None = None) -> Iterator[Written | NotWritten]:
+    """Write `formats`, or all that apply, into `output`, with a README and `model.json`. Yields each file's outcome."""
+    if formats and "onnx" in formats and (problem := missing_onnx_packages()):
+        raise UserError(problem)
+    run = load_trained(folder)
+    exporter = _Exporter(run, least_shrinkage=0.0 if formats else _LEAST_SHRINKAGE)
+    manifest = _open_manifest(output, run, hashlib.sha256((folder / CHECKPOINT_FILE).read_bytes()).hexdigest())
+    for name in dict.fromkeys(formats or FORMATS):
+        for file in FORMATS[name]:
+            outcome: Written | NotWritten
+            try:
+                outcome = Written(output / file, exporter.write(output / file))
+                manifest["files"][file] = {"bytes": outcome.path.stat().st_size, "difference": outcome.difference}
+            except _DoesNotApply as reason:
+                outcome = NotWritten(output / file, str(reason), failed=bool(formats) and file == FORMATS[name][0])
+            except _Failed as reason:
+                outcome = NotWritten(output / file, str(reason), failed=True)
+            if isinstance(outcome, Written):
+                _describe(output, run, manifest)
+            yield outcome
+
+
+def _open_manifest(output: Path, run: TrainedRun, checkpoint_hash: str) -> dict[str, Any]:
+    """What `model.json` is to hold. An earlier export of the same run is added to; other files are never replaced."""
+    if output.exists() and not output.is_dir():
+        raise UserError(f"{output} is a file. Give --output a folder.")
+    try:
+        earlier = json.loads((output / MANIFEST_FILE).read_bytes())
+        if earlier["format"] == FORMAT and earlier["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{output} was written by a newer maskconv. Upgrade it, or choose another --output.")
+        same_run = earlier["checkpoint_sha256"] == checkpoint_hash
+        files = {file: entry for file, entry in earlier["files"].items() if (output / file).exists()}
+    except (FileNotFoundError, AttributeError, LookupError, TypeError, ValueError):
+        same_run, files = False, {}
+    names = [MANIFEST_FILE, *usage_files(run, []), *(file for files in FORMATS.values() for file in files)]
+    if not same_run and (taken := [name for name in names if (output / name).exists()]):
+        raise UserError(
+            f"{output} already holds {', '.join(taken)}, and not from this run. Move them, or choose another --output."
+        )
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "checkpoint_sha256": checkpoint_hash,
+        "model": run.model_name,
+        "stem": run.stem,
+        "input_size": run.input_size,
+        "mean": run.mean,
+        "std": run.std,
+        "classes": run.classes,
+        "files": files,
+    }
+
+
+def _describe(output: Path, run: TrainedRun, manifest: dict[str, Any]) -> None:
+    write_text(output / MANIFEST_FILE, json.dumps(manifest, indent=2) + "\n")
+    for name, text in usage_files(run, manifest["files"]).items():
+        write_text(output / name, text)
+
+
+class _Exporter:
+    def __init__(self, run: TrainedRun, least_shrinkage: float) -> None:
+        self._run = run
+        self._least_shrinkage = least_shrinkage
+        self._images = torch.randn(CHECK_INPUTS, *run.input_size, generator=torch.Generator().manual_seed(0))
+        # Fewer images than the check has, so that the check also shows a file to take any batch size.
+        self._example = self._images[:2]
+        self._logits = outputs_on(run.model, [self._images])
+        if not self._logits[0].isfinite().all():
+            raise UserError("The run's model gives NaN or infinite logits. Train it again with a lower optimizer.lr.")
+
+    def write(self, path: Path) -> float:
+        """Write the file of this name, and return how far its logits are from the run's."""
+        writers: dict[str, Callable[[Path], Tensor]] = {
+            "state_dict.pt": self._write_state_dict,
+            "compact.pt": self._write_compact,
+            "model.onnx": lambda path: self._write_onnx(
+                self._run.model if self._restored is None else self._restored, path
+            ),
+            "shrunk.pt": self._write_shrunk,
+            "shrunk.onnx": lambda path: self._write_onnx(self._need_shrunk(), path),
+        }
+        with atomic_path(path) as partial:
+            difference = relative_difference([writers[path.name](partial)], self._logits)
+            if difference > TOLERANCE:
+                raise _Failed(
+                    f"Its logits differ from the run's by {difference:.1e} of the largest, and {TOLERANCE:.0e} is "
+                    "allowed. Use another format."
+                )
+        return difference
+
+    # Each writer returns the logits of what it reads back from the file.
+
+    def _write_state_dict(self, path: Path) -> Tensor:
+        save_tensors(path, self._need_stock().state_dict())
+        return self._logits_of(self._stock_model(torch.load(path, weights_only=True)))
+
+    def _write_compact(self, path: Path) -> Tensor:
+        self._need_stock()
+        maskconv.save_compact(self._run.model, path)
+        return self._logits_of(self._stock_model(maskconv.load_compact(path)))
+
+    def _write_shrunk(self, path: Path) -> Tensor:
+        save_tensors(path, self._need_shrunk().state_dict())
+        return self._logits_of(maskconv.load_shrunk(self._stock_model(), torch.load(path, weights_only=True)))
+
+    def _write_onnx(self, model: nn.Module, path: Path) -> Tensor:
+        if problem := missing_onnx_packages():
+            raise _DoesNotApply(problem)
+        try:
+            save_onnx(model, self._example, path)
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise _Failed(f"torch.onnx cannot export this model ({cause}). Use another format.") from error
+        return run_onnx(path, self._images)
+
+    def _logits_of(self, model: nn.Module) -> Tensor:
+        return outputs_on(model, [self._images])[0]
+
+    def _stock_model(self, state: dict[str, Tensor] | None = None) -> nn.Module:
+        model = build_model(self._run.model_name, len(self._run.classes), self._run.stem).eval()
+        if state is not None:
+            model.load_state_dict(state)
+        return model
+
+    @cached_property
+    def _restored(self) -> nn.Module | None:
+        try:
+            return self._stock_model(maskconv.restore(copy.deepcopy(self._run.model)).state_dict())
+        except (ValueError, RuntimeError):  # it has layers of another kind, such as quadratic ones
+            return None
+
+    @cached_property
+    def _shrunk(self) -> nn.Module | None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", maskconv.NothingToShrink)
+            try:
+                return maskconv.shrink(self._need_stock(), self._example)
+            except maskconv.NothingToShrink:
+                return None
+
+    def _need_stock(self) -> nn.Module:
+        if self._restored is None:
+            raise _DoesNotApply(f"The run has layers that a stock {self._run.model_name} lacks. Use model.onnx.")
+        return self._restored
+
+    def _need_shrunk(self) -> nn.Module:
+        if self._shrunk is None:
+            raise _DoesNotApply("No whole channel can be removed. Train with mask=channel_50 for a model that shrinks.")
+        small, full = (sum(map(torch.numel, model.parameters())) for model in (self._shrunk, self._need_stock()))
+        if (shrinkage := 1 - small / full) < self._least_shrinkage:
+            raise _DoesNotApply(f"It would be only {shrinkage:.1%} smaller. Ask for it with --format shrunk.")
+        return self._shrunk

@@ -1,0 +1,114 @@
+"""From a `model.weights` setting to a file and its tensors."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision import models
+
+from maskconv.data.cache import sole_writer
+from maskconv.masks.files.extraction import unwrapped
+from maskconv.utils.errors import UserError
+from maskconv.utils.tensor_files import read_tensor_file
+
+FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
+HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+NESTING_KEYS = ("state_dict", "model", "model_state_dict", "net")
+
+
+def resolve_weights(name: str, weights: str) -> str:
+    """A hash of the tensors that `weights` names for the model `name`, downloaded if need be."""
+    digest = hashlib.sha256()
+    for key, tensor in sorted(read_weights(name, weights).items()):
+        digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def read_weights(name: str, weights: str) -> dict[str, Tensor]:
+    """The state dict that `weights` names, without the prefixes of DistributedDataParallel and `torch.compile`."""
+    path = _locate(name, weights)
+    try:
+        contents = read_tensor_file(path)
+    except (OSError, ValueError) as error:
+        raise UserError(f"model.weights: {error}") from error
+    while isinstance(contents, Mapping) and (key := _nesting_key(contents)):
+        contents = contents[key]
+    entries = contents.items() if isinstance(contents, Mapping) else ()
+    tensors = {unwrapped(str(key)): value for key, value in entries if isinstance(value, Tensor)}
+    if not tensors:
+        raise UserError(
+            f"{path} holds no state dict, either plain or under {', '.join(NESTING_KEYS)}. "
+            "Save the weights with torch.save(model.state_dict(), path)."
+        )
+    return tensors
+
+
+def _nesting_key(contents: Mapping[str, Any]) -> str | None:
+    return next((key for key in NESTING_KEYS if isinstance(contents.get(key), Mapping)), None)
+
+
+def _locate(name: str, weights: str) -> Path:
+    path = Path(weights).expanduser()
+    if path.is_file():
+        return path
+    if path.is_dir():
+        files = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in FILE_SUFFIXES)
+        if len(files) != 1:
+            raise UserError(f"model.weights is the folder {path}, with {len(files)} weight files. Name one file.")
+        return files[0]
+    if path.suffix.lower() not in FILE_SUFFIXES:
+        if re.fullmatch(r"[\w.]+", weights):
+            return _from_torchvision(name, weights)
+        if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", weights):
+            return _from_hub(weights)
+    raise UserError(f"model.weights is {path.absolute()}, which does not exist. Check the path.")
+
+
+def _from_torchvision(name: str, weights: str) -> Path:
+    known = {}
+    if name in models.list_models(models):
+        family = models.get_model_weights(name)
+        known = dict(family.__members__)
+        weights = re.sub(rf"^{family.__name__}\.", "", weights, flags=re.IGNORECASE)
+    if weights.upper() not in known:
+        raise UserError(
+            f"torchvision has no weights {weights!r} for {name} (it has {', '.join(known) or 'none'}). "
+            "model.weights also takes a .pth or .safetensors file, or a Hugging Face repository (owner/name)."
+        )
+    url = known[weights.upper()].url
+    path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+    checksum = torch.hub.HASH_REGEX.search(path.name)
+    with sole_writer(path):
+        try:
+            if not path.exists():
+                torch.hub.download_url_to_file(url, str(path), checksum.group(1) if checksum else None, progress=False)
+        except (OSError, RuntimeError) as error:
+            raise UserError(
+                f"Could not download {url} ({error}). Fetch it elsewhere and set model.weights to the file."
+            ) from error
+    return path
+
+
+@functools.cache  # Every run of one command then starts from the same revision.
+def _from_hub(repository: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    errors = []
+    for file in HUB_FILES:
+        try:
+            return Path(hf_hub_download(repository, file))
+        except Exception as error:  # The client's errors have no common base.
+            errors.append(error)
+            if getattr(getattr(error, "response", None), "status_code", None) != 404:
+                break
+    reason = str(errors[0]).strip().partition("\n")[0]
+    raise UserError(
+        f"{repository} is not a local file, and Hugging Face gave no {' or '.join(HUB_FILES)} for it ({reason}). "
+        "Check the name and the network, or set model.weights to a file."
+    ) from errors[0]

@@ -1,7 +1,0 @@
-"""Judging finished runs against their baselines, and saying why one fell behind."""
-
-from maskconv.training.comparison.discovery import find_results
-from maskconv.training.comparison.judgement import compare
-from maskconv.training.comparison.model import Comparison, Row, Study
-
-__all__ = ["Comparison", "Row", "Study", "compare", "find_results"]

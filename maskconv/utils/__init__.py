@@ -1,0 +1,1 @@
+"""What every package needs: files, arguments, errors, and calling a user's model."""

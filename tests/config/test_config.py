@@ -1,0 +1,86 @@
+import pytest
+import torch
+
+from maskconv.config.compose import CONF_DIR, compose
+from maskconv.models import check_model
+from maskconv.training.arms import check_mask
+from maskconv.training.experiment import train_arms
+from maskconv.utils.errors import UserError
+
+CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in CONF_DIR.glob("*/*.yaml"))
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_every_preset_composes_under_its_own_name(choice):
+    group, name = choice.split("=")
+    config = compose([choice, *(["mask.path=masks.pt"] if name == "file" else [])])
+    check_mask(config.mask)
+    check_model(config.model.name, config.model.stem)
+    if group != "experiment":
+        assert getattr(config, group).name == name
+
+
+def test_the_default_is_resnet50_with_the_cifar_stem_beside_its_baseline():
+    config = compose([])
+    assert (config.model.name, config.model.stem, config.data.name) == ("resnet50", "cifar", "cifar100")
+    assert config.baseline
+    assert config.mask.sparsity == 0.5
+
+
+def test_one_value_stands_for_a_list_of_one():
+    config = compose(["seeds=3", "mask.exclude=conv1"])
+    assert (config.seeds, config.mask.exclude) == ([3], ["conv1"])
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("epoch=3", "Did you mean 'epochs'"),
+        ("mask.sparsty=0.5", "Did you mean 'mask.sparsity'"),
+        ("+colour=red", "no key 'colour'"),
+        ("mask=magnitude50", "Choose from .*magnitude_50"),
+        ("mask.sparsity=50", r"for 50%, write 0\.5"),
+        ("mask.sparsity=nan", "mask.sparsity=nan"),
+        ("mask.score=size", "size.*magnitude"),
+        ("mask.score=nowhere:score", "Cannot import"),
+        ("mask.exclude=[stem]", "matches no module"),
+        ("mask.exclude=[*]", "leaves no layer"),
+        ("mask.drop=0.2", "fixed schedule takes no mask.drop"),
+        ("mask.tolerance=101", "from 0 to 100"),
+        ("mask=0.5", "no mask=0.5. Choose from .*magnitude_50"),
+        ("mask=[none,random_50]", "-m mask=none,random_50"),
+        ("experiment=null", "leave it out"),
+        ("mask.layers={conv1:0}", "need a plus"),
+        ("model=vgg11", r"model\.name="),
+        ("model.name=squeezenet1_1 model.stem=imagenet", "cannot take images of data.resize=8"),
+        ("seeds=0,1", r"-m.*seeds=\[0,1\]"),
+        ("data.root=/données", "two pairs of quotes"),
+        ("mask=file", "mask.path"),
+        ("mask=file mask.path=absent.pt", "not a file"),
+        ("mask=stock mask.sparsity=0.5", "untouched baseline"),
+        ("mask=gradual_90 reference=true", "fixed from the first step"),
+        ("augment.mixup=-1", "augment.mixup=-1.0 .* at least 0"),
+        ("epochs=many", "epochs is not valid"),
+        ("epochs=0", "at least 1"),
+        ("seeds=[1,1]", "different numbers"),
+        ("seeds=[0", "key=value"),
+        ("device=gpu", "auto, cpu, mps, cuda"),
+        ("cuda_graphs=true", "needs a GPU"),
+        ("model.stem=small", "cifar"),
+    ],
+)
+def test_a_mistake_gets_a_line_or_two_before_any_training(configure, tmp_path, override, message):
+    with pytest.raises(UserError, match=message) as caught:
+        train_arms(configure(*override.split()))
+    assert len(str(caught.value).splitlines()) <= 2
+    assert not (tmp_path / "runs").exists()
+
+
+def test_the_quoting_that_the_message_asks_for_works():
+    assert compose(['data.root="/données (1)"']).data.root == "/données (1)"
+
+
+def test_cuda_without_a_gpu_is_refused(configure, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UserError, match=r"no CUDA device.*device=cpu"):
+        train_arms(configure("device=cuda"))

@@ -1,0 +1,143 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision.datasets import ImageFolder
+
+from maskconv.data import load_dataset
+from maskconv.utils.errors import UserError
+
+
+@pytest.fixture
+def root(tmp_path):
+    random = np.random.RandomState(0)
+    for split in ("train", "test"):
+        for name in ("cat", "dog"):
+            (tmp_path / "pets" / split / name).mkdir(parents=True)
+            for stem in "ab":
+                pixels = random.randint(256, size=(8, 8, 3), dtype=np.uint8)
+                Image.fromarray(pixels).save(tmp_path / "pets" / split / name / f"{stem}.png")
+    return tmp_path / "pets"
+
+
+def load(root):
+    return load_dataset("folder", str(root), image_size=8)
+
+
+def first_image(root):
+    return load(root).train.images[0].permute(1, 2, 0).numpy()
+
+
+def test_agrees_with_torchvision(root):
+    dataset = load(root)
+    for name in ("train", "test"):
+        split, expected = getattr(dataset, name), ImageFolder(root / name)
+        assert np.array_equal(split.images.permute(0, 2, 3, 1), np.stack([image for image, _ in expected]))
+        assert (split.labels.tolist(), list(dataset.classes)) == (expected.targets, expected.classes)
+
+
+def test_a_folder_as_people_keep_it_gives_the_clean_result(root):
+    clean = load(root)
+    for stray in (
+        ".DS_Store",
+        "cat/._a.png",
+        "cat/Thumbs.db",
+        "cat/notes.txt",
+        "__MACOSX/x.png",
+        ".git/x.png",
+        "a.csv",
+    ):
+        (root / "train" / stray).parent.mkdir(exist_ok=True)
+        (root / "train" / stray).write_text("stray")
+    (root / "train/cat/b.png").rename(root / "train/cat/B.PNG")
+    (root / "train/dog/more").mkdir()
+    Image.open(root / "train/dog/b.png").save(root / "train/dog/more/b.bmp")
+    (root / "train/dog/b.png").unlink()
+    (root / "test/dog").rename(root / "test/Dog")
+    (root / "test").rename(root / "Val")
+    (root / "test").mkdir()
+    (root / "test/unlabelled.png").touch()
+    (root / "train").rename(root / "Train")
+    assert load(root).fingerprint == clean.fingerprint
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("mode", "suffix"), [("1", "png"), ("L", "jpg"), ("LA", "png"), ("P", "gif"), ("RGBA", "webp"), ("CMYK", "tif")]
+)
+def test_any_mode_becomes_rgb(root, mode, suffix):
+    path = root / f"train/cat/0.{suffix}"
+    with Image.open(root / "train/cat/a.png") as image:
+        image.convert(mode).save(path)
+    with Image.open(path) as image:
+        assert np.array_equal(first_image(root), image.convert("RGB"))
+
+
+def test_sixteen_bit_grey_is_scaled_not_clipped(root):
+    Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)).save(root / "train/cat/a.png")
+    assert (first_image(root) == 100).all()
+
+
+def test_photographs_are_turned_upright_and_cropped_to_the_centre(root):
+    upright, exif = np.pad(first_image(root), ((0, 0), (4, 4), (0, 0))), Image.Exif()
+    exif[0x0112] = 6  # The orientation tag: turn clockwise to view.
+    Image.fromarray(np.rot90(upright)).save(root / "train/cat/a.png", exif=exif)
+    assert np.array_equal(first_image(root), upright[:, 4:12])
+
+
+def test_the_cache_notices_changed_added_and_removed_files(root, cache):
+    path, seen = root / "train/cat/0.bmp", [load(root).fingerprint]
+    for colour in ("red", "blue"):  # Files of one size and one modification time.
+        Image.new("RGB", (8, 8), colour).save(path)
+        os.utime(path, (0, 0))
+        seen.append(load(root).fingerprint)
+    path.unlink()
+    assert len(set(seen)) == 3
+    assert load(root).fingerprint == seen[0]
+    assert len(list(cache.glob("*.pt"))) == 1
+
+
+def test_decodes_once_and_writes_nothing_to_the_source(root, monkeypatch):
+    files, first = sorted(root.rglob("*")), load(root)
+    monkeypatch.setattr(Image, "open", None)
+    assert torch.equal(load(root).train.images, first.train.images)
+    assert sorted(root.rglob("*")) == files
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda root: os.truncate(root / "test/dog/b.png", 100), r"b\.png is not a readable image"),
+        (lambda root: (root / "test/dog/c.jpg").touch(), r"c\.jpg is not a readable image"),
+        (lambda root: (root / "test/dog/c.png").symlink_to("gone"), r"Cannot read the data .*c\.png"),
+        (lambda root: (root / "train/bird").mkdir(), "bird holds no image"),
+        (lambda root: (root / "test/dog").rename(root / "test/wolf"), "lacks: wolf"),
+        (lambda root: shutil.rmtree(root / "train/dog"), "has 1 class folders"),
+        (lambda root: shutil.rmtree(root / "test"), "has no test/ or val/"),
+        (lambda root: shutil.rmtree(root / "train"), "holds no train/"),
+    ],
+)
+def test_a_fault_is_named(root, damage, message):
+    damage(root)
+    with pytest.raises(UserError, match=message):
+        load(root)
+
+
+def test_classes_that_differ_only_in_case_are_refused(root):
+    if (root / "train/Cat").exists():
+        pytest.skip("the file system ignores letter case")
+    shutil.copytree(root / "train/cat", root / "train/Cat")
+    with pytest.raises(UserError, match="both Cat and cat"):
+        load(root)
+
+
+def test_folders_pass_as_cifar_only_with_its_class_count(root, caplog):
+    with pytest.raises(UserError, match=r"has 2 classes, but cifar10 has 10\. Use data=folder"):
+        load_dataset("cifar10", str(root))
+    for index in range(8):
+        shutil.copytree(root / "train/cat", root / f"train/more_{index}")
+    assert load_dataset("cifar10", str(root)).train.images.shape == (20, 3, 32, 32)
+    assert "has 20 training and 4 test images, not 50000 and 10000" in caplog.text

@@ -1,0 +1,53 @@
+"""Imports point one way, and the released paths still lead to the code."""
+
+import ast
+import importlib
+from pathlib import Path
+
+import pytest
+
+from maskconv.moved import MOVED
+
+PACKAGE = Path(__file__).parents[1] / "maskconv"
+LIBRARY = ["utils", "kernels", "conv", "masks", "surgery", "checks"]
+APPLICATION = ["config", "machine", "data", "models", "runs", "training", "comparison", "export", "cli"]
+ORDER = LIBRARY + APPLICATION
+
+
+def imported_by(package):
+    """Every dotted name that the package imports, inside functions too."""
+    names = set()
+    for path in (PACKAGE / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{path} has a relative import"
+                names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return names
+
+
+def starting_with(names, prefixes):
+    return sorted(name for name in names if f"{name}.".startswith(tuple(f"{prefix}." for prefix in prefixes)))
+
+
+def test_every_package_has_a_place():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(ORDER)
+
+
+@pytest.mark.parametrize("package", ORDER)
+def test_a_package_imports_only_those_before_it_and_by_their_present_paths(package):
+    forbidden = [*ORDER[ORDER.index(package) + 1 :], *MOVED]
+    assert starting_with(imported_by(package), [f"maskconv.{name}" for name in forbidden]) == []
+
+
+@pytest.mark.parametrize("package", LIBRARY)
+def test_the_library_knows_none_of_the_applications_dependencies(package):
+    assert starting_with(imported_by(package), ["hydra", "omegaconf", "torchvision", "tensorboard", "tqdm"]) == []
+
+
+@pytest.mark.parametrize("old", MOVED)
+def test_a_released_path_gives_the_moved_module_itself(old):
+    module = importlib.import_module(f"maskconv.{old}")
+    assert module is importlib.import_module(f"maskconv.{MOVED[old]}")
+    assert module.__spec__.name == f"maskconv.{MOVED[old]}"
