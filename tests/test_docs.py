@@ -1,5 +1,6 @@
-"""In the README and the docs, Python blocks run, train.py commands are valid and links lead somewhere."""
+"""In the README and the docs, code runs, links lead somewhere and the index is complete."""
 
+import pkgutil
 import re
 import shlex
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import maskconv
 from maskconv.config.compose import compose, expand_sweep
 
 ROOT = Path(__file__).parents[1]
@@ -47,3 +49,34 @@ def test_training_commands_are_valid(command):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", PAGES[page].read_text(encoding="utf-8"))
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_to_sections_find_them(page):
+    path = PAGES[page]
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", path.read_text(encoding="utf-8"))
+    assert [(file, name) for file, name in links if name not in anchors(path.parent / (file or page))] == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*\]\(docs/(.*?)\)", PAGES["README.md"].read_text(encoding="utf-8"), re.MULTILINE)
+    assert {"README.md", *listed} == set(PAGES)
+
+
+def test_the_index_has_exactly_the_public_names():
+    first_cells = re.findall(r"^\| (`.*?) \|", PAGES["api.md"].read_text(encoding="utf-8"), re.MULTILINE)
+    names = re.findall(r"`(.*?)`", " ".join(first_cells))
+    public = [name for name, value in vars(maskconv).items() if not isinstance(value, types.ModuleType)]
+    assert sorted(name for name in names if "." not in name) == sorted(name for name in public if name[0] != "_")
+    assert all(callable(pkgutil.resolve_name(name)) for name in names if "." in name)
+
+
+def test_the_architecture_names_files_that_exist():
+    paths = re.findall(r"`([\w/]+\.(?:py|yaml))`", PAGES["architecture.md"].read_text(encoding="utf-8"))
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "maskconv" / path).exists()] == []
