@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from maskconv.conv import MaskedLayer
+from maskconv.utils.arguments import check_module
+from maskconv.utils.stored_names import stored_names
 
 
 @dataclass
@@ -37,8 +38,7 @@ def capture(model: nn.Module) -> Iterator[dict[str, list[CapturedCall]]]:
     calls["conv1"][0].grad_weight
     ```
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
+    check_module(model)
     layers = {name: layer for name, layer in model.named_modules() if _is_convolution(layer)}
     if not layers:
         raise ValueError(f"This {type(model).__name__} has no convolution or masked layer to capture.")
@@ -106,10 +106,11 @@ def _record(call: CapturedCall, field: str, gradient: Tensor | None) -> None:
 
 def _find_parameter(layer: nn.Module, name: str) -> tuple[dict[str, Any], str] | None:
     """The dictionary and key of the trained tensor, which pruning and parametrizing move."""
-    places = [(layer._parameters, name), (layer._parameters, f"{name}_orig")]
-    if parametrize.is_parametrized(layer, name):
-        places.append((layer.get_submodule(f"parametrizations.{name}")._parameters, "original"))
-    return next(((store, key) for store, key in places if store.get(key) is not None), None)
+    for path in dict(layer.named_parameters(remove_duplicate=False)):
+        if path in stored_names(name):
+            owner, _, key = path.rpartition(".")
+            return layer.get_submodule(owner)._parameters, key
+    return None
 
 
 def _is_convolution(layer: nn.Module) -> bool:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from maskconv.cli import FAILED_CHECK
 from maskconv.comparison import compare, find_results
+from maskconv.comparison.model import printable
 from maskconv.comparison.page import as_html
 from maskconv.comparison.records import as_json, as_junit
-from maskconv.comparison.text import as_markdown, printable
+from maskconv.comparison.text import as_markdown
 from maskconv.utils.errors import UserError
 from maskconv.utils.files import write_text
 

@@ -44,13 +44,9 @@ def diagnose_loss(
     """Why `masked` is behind, if it is. `verdict` is against the baseline, `implementation` against the third arm."""
     notes = []
     if implementation is not None and _is_behind(implementation):
-        opening = (
-            "Fault of the implementation"
-            if implementation.outcome == "REGRESSION"
-            else "Possibly a fault of the implementation"
-        )
+        fault = "Fault" if implementation.outcome == "REGRESSION" else "Possibly a fault"
         notes.append(
-            f"{opening}: it is {-implementation.difference:.2f} points behind the same mask under "
+            f"{fault} of the implementation: it is {-implementation.difference:.2f} points behind the same mask under "
             "torch.nn.utils.prune. Try kernel=dense, and run maskconv.twin on the model to find the layer."
         )
     if baseline is None or verdict is None or not _is_behind(verdict):

@@ -1,12 +1,17 @@
-"""What a comparison consists of."""
+"""What a comparison consists of, and how it prints."""
 
+import statistics
+import textwrap
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from maskconv.checks import Verdict
 from maskconv.comparison.series import Series
+from maskconv.utils.text import duration, table
 
 Status = Literal["failed", "inconclusive", "passed", "not judged"]
+COLUMNS = ("run", "seeds", "top-1", "top-5", "difference", "sparsity", "time", "verdict")
+_WIDTH = 110
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,23 @@ class Row:
             return "not judged"
         return "passed" if self.verdict.outcome == "PASS" else "inconclusive"
 
+    def cells(self) -> tuple[str, ...]:
+        """One for each of `COLUMNS`. With several seeds, accuracies are the mean and the standard deviation."""
+        series, verdict = self.series, self.verdict
+        outcome: str = (self.status or "") if verdict is None else verdict.outcome
+        if not self.ok and outcome in ("PASS", "INCONCLUSIVE"):
+            outcome += " (fails: baseline at chance)" if verdict and verdict.baseline_at_chance else " (fails)"
+        return (
+            printable(self.label),
+            str(len(series.runs)),
+            _spread(series.values("top1")),
+            _spread(series.values("top5")),
+            "" if self.difference is None else f"{self.difference:+.2f}",
+            f"{series.mean('sparsity'):.1%}",
+            duration(seconds) if (seconds := series.mean("seconds")) > 0 else "",
+            outcome,
+        )
+
 
 @dataclass(frozen=True)
 class Study:
@@ -50,6 +72,23 @@ class Study:
     rows: tuple[Row, ...]
     recipe_problem: str | None = None
     recipe_signs: tuple[str, ...] = ()
+
+    def note_lines(self) -> list[tuple[str, list[str]]]:
+        """The notes as headings, each with its points."""
+        groups = [
+            (printable(f"{row.label}: {row.notes[0]}"), list(map(printable, row.notes[1:])))
+            for row in self.rows
+            if row.notes
+        ]
+        if self.recipe_problem is not None:
+            groups.append((printable(self.recipe_problem), list(map(printable, self.recipe_signs))))
+        return groups
+
+    def __str__(self) -> str:
+        lines = [printable(self.title), table([COLUMNS, *map(Row.cells, self.rows)], "<>>>>>><")]
+        for heading, points in self.note_lines():
+            lines += ["", _wrap(heading, ""), *(_wrap(point, "  - ") for point in points)]
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
@@ -66,6 +105,21 @@ class Comparison:
         return all(row.ok for row in self.rows)
 
     def __str__(self) -> str:
-        from maskconv.comparison.text import as_text  # which imports this module
+        return "\n\n".join(map(str, self.studies))
 
-        return as_text(self)
+
+def printable(text: str) -> str:
+    """Escape what a terminal would obey, and XML would refuse."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _spread(values: list[float]) -> str:
+    mean = f"{statistics.fmean(values):.2f}"
+    return mean if len(values) == 1 else f"{mean} ± {statistics.stdev(values):.2f}"
+
+
+def _wrap(text: str, bullet: str) -> str:
+    indent = " " * max(len(bullet), 2)
+    return textwrap.fill(
+        text, _WIDTH, initial_indent=bullet, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )

@@ -5,8 +5,7 @@ from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
-from maskconv.comparison.model import Comparison, Row
-from maskconv.comparison.text import printable
+from maskconv.comparison.model import Comparison, Row, printable
 
 FORMAT_VERSION = 1
 

@@ -10,6 +10,7 @@ from maskconv.runs.checkpoints import CHECKPOINT_FILE, read_checkpoint
 from maskconv.runs.results import RESULT_FILE
 from maskconv.training.arms import convert_layers
 from maskconv.utils.errors import UserError
+from maskconv.utils.stored_names import our_key
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,6 @@ def load_trained(folder: Path) -> TrainedRun:
     model = build_model(network["model_name"], len(network["classes"]), network["stem"])
     if (layers := network.pop("layers")) is not None:
         convert_layers(model, **layers, kernel="auto")
-    # The reference arm has torch.nn.utils.prune's names for the same two tensors.
-    state = checkpoint["model"]
-    model.load_state_dict(
-        {key.replace(".weight_orig", ".weight").replace(".weight_mask", ".mask"): state[key] for key in state}
-    )
+    # The reference arm was trained under torch.nn.utils.prune.
+    model.load_state_dict({our_key(key): tensor for key, tensor in checkpoint["model"].items()})
     return TrainedRun(model.eval(), **network)

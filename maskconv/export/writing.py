@@ -19,7 +19,7 @@ from maskconv.export.readme import usage_files
 from maskconv.export.trained import TrainedRun, load_trained
 from maskconv.models import build_model
 from maskconv.runs.checkpoints import CHECKPOINT_FILE
-from maskconv.utils.errors import UserError
+from maskconv.utils.errors import UserError, first_line
 from maskconv.utils.examples import outputs_on, relative_difference
 from maskconv.utils.files import atomic_path, save_tensors, write_text
 
@@ -174,7 +174,7 @@ class _Exporter:
         try:
             save_onnx(model, self._example, path)
         except torch.onnx.OnnxExporterError as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            cause = first_line(error.__cause__ or error)
             raise _Failed(f"torch.onnx cannot export this model ({cause}). Use another format.") from error
         return run_onnx(path, self._images)
 

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,15 +17,21 @@ from maskconv.masks.patterns import as_weight, by_filter, filter_shape
 from maskconv.masks.probe import Probe
 from maskconv.utils.calling import call, tensors_in
 
+Side = Literal["in", "out"]
+
 
 @dataclass(frozen=True)
 class Member:
-    """A layer that writes or reads a group: the layer's channel `indices[i]` is the group's `channels[i]`."""
+    """A module that writes or reads a group: its channel `indices[i]` is the group's `channels[i]`."""
 
     name: str
     writes: bool
     indices: Tensor
     channels: Tensor
+
+    @property
+    def side(self) -> Side:
+        return "out" if self.writes else "in"
 
 
 @dataclass
@@ -39,8 +45,11 @@ class Group:
     obstacle: str | None = None
 
 
-def trace_channels(model: nn.Module, example: Any) -> tuple[Any, list[Any]]:
-    """Torch-Pruning's dependency graph, and its groups. Give it a copy of the model, and turn gradients on."""
+def trace_channels(model: nn.Module, names: Mapping[nn.Module, str], example: Any) -> list[tuple[list[Member], set]]:
+    """The members of each of Torch-Pruning's groups, and its kinds of operation. A loose parameter is named "".
+
+    Give it a copy of the model, and turn gradients on.
+    """
     import torch_pruning
 
     # The graph is read from autograd, which records nothing for frozen layers.
@@ -54,7 +63,19 @@ def trace_channels(model: nn.Module, example: Any) -> tuple[Any, list[Any]]:
         output_transform=lambda output: [tensor * 1 for tensor in tensors_in(output) if tensor.requires_grad],
         verbose=False,
     )
-    return graph, list(graph.get_all_groups(root_module_types=(_ConvNd, nn.Linear)))
+
+    def member(item: Any) -> Member:
+        indices, channels = torch.tensor(sorted(zip(item.idxs, item.root_idxs, strict=True))).view(-1, 2).long().T
+        writes = graph.is_out_channel_pruning_fn(item.dep.handler)
+        return Member(names.get(item.dep.target.module, ""), writes, indices, channels)
+
+    return [
+        (
+            [member(item) for item in group if (held := item.dep.target.module) in names or torch.is_tensor(held)],
+            {item.dep.target.type for item in group},
+        )
+        for group in graph.get_all_groups(root_module_types=(_ConvNd, nn.Linear))
+    ]
 
 
 def find_groups(probe: Probe, example_input: Any) -> list[Group]:
@@ -62,31 +83,27 @@ def find_groups(probe: Probe, example_input: Any) -> list[Group]:
     import torch_pruning
 
     example = probe.example(example_input)
+    names: dict[nn.Module, str] = {module: name for name, module in probe.model.named_modules()}
+    names |= {layer: name for name, layer in probe.layers.items()}
     try:
-        graph, coupled = trace_channels(probe.model, example)
+        coupled = trace_channels(probe.model, names, example)
     except Exception as error:  # an operation that the library misreads fails in no particular way
         raise ValueError(
             f"Torch-Pruning cannot follow the channels of this model ({type(error).__name__}: {error}). "
             "Check that the model takes example_input, or use pattern='filter'."
         ) from error
-    names: dict[nn.Module, str] = {module: name for name, module in probe.model.named_modules()}
-    names |= {layer: name for name, layer in probe.layers.items()}
     modules = {name: module for module, name in names.items()}
     uses = Counter(id(module._parameters.get("weight")) for module in names)
     kinds = torch_pruning.ops.OPTYPE
     groups = []
-    for found in coupled:
-        operations = {item.dep.target.type for item in found.items}
+    for members, operations in coupled:
         if kinds.OUTPUT in operations:
             continue
-        group = Group(names[found[0].dep.target.module], len(found[0].idxs))
+        group = Group(members[0].name, len(members[0].indices))
         if operations & {kinds.SPLIT, kinds.UNBIND}:
             group.obstacle = "the model splits its channels at fixed places"
-        for item in found.items:
-            if isinstance(layer := item.dep.target.module, _ConvNd | nn.Linear):
-                writes = graph.is_out_channel_pruning_fn(item.dep.handler)
-                indices, channels = torch.tensor(sorted(zip(item.idxs, item.root_idxs, strict=True))).unbind(1)
-                member = Member(names[layer], writes, indices, channels)
+        for member in members:
+            if isinstance(layer := modules[member.name], _ConvNd | nn.Linear):
                 _join(group, member, layer, probe.layers.get(member.name) is layer, uses[id(layer.weight)] > 1)
         writers = [member.name for member in group.members if member.writes]
         if all(is_depthwise(modules[name]) for name in writers):
@@ -103,7 +120,7 @@ def _join(group: Group, member: Member, layer: _ConvNd | nn.Linear, masked: bool
     parts = getattr(layer, "groups", 1)
     if tied:
         group.obstacle = f"its channels meet {member.name!r}, which shares its weight"
-    elif not masked and (member.writes or not _absorbs_constants(layer)):
+    elif not masked and (member.writes or not absorbs_constants(layer)):
         group.obstacle = f"its channels meet {member.name!r}, which is not masked"
     elif member.indices.max() >= (outputs if member.writes else inputs * parts):
         group.obstacle = f"its channels cannot be followed to {member.name!r}"
@@ -118,11 +135,14 @@ def is_depthwise(layer: nn.Module) -> bool:
     return isinstance(layer, _ConvNd) and 1 < layer.groups == layer.in_channels == layer.out_channels
 
 
-def _absorbs_constants(layer: _ConvNd | nn.Linear) -> bool:
-    """Whether a dead channel, which arrives as a constant such as batch norm's shift, acts on `layer` as a bias."""
-    return isinstance(layer, nn.Linear) or (
-        not layer.transposed and (layer.padding == "valid" or not any(layer._reversed_padding_repeated_twice))
-    )
+def absorbs_constants(layer: _ConvNd | nn.Linear) -> bool:
+    """Whether a dead channel, which arrives as a constant such as batch norm's shift, acts on `layer` as a bias.
+
+    It must meet every tap at every output, which at a border of zeros it does not.
+    """
+    if isinstance(layer, nn.Linear):
+        return True
+    return not layer.transposed and (layer.padding_mode != "zeros" or not any(layer._reversed_padding_repeated_twice))
 
 
 def _test_by_removal(groups: list[Group], probe: Probe, example: Any, modules: Layers) -> None:
@@ -139,7 +159,7 @@ def _test_by_removal(groups: list[Group], probe: Probe, example: Any, modules: L
             for member in group.members:
                 indices = member.indices[dead[member.channels]]
                 if member.writes:
-                    mask = _without(modules[member.name], indices, writes=True)
+                    mask = without_channels(modules[member.name], indices, writes=True)
                     weight_of(modules[member.name]).detach().masked_fill_(~mask, 0)
                 else:
                     watched.append((group, member.name, indices))
@@ -174,7 +194,8 @@ def channel_masks(
         best = strength.argsort(dim=1, descending=True, stable=True)[:, :count]
         dead = torch.ones_like(strength, dtype=torch.bool).scatter_(1, best, False).flatten()
         for member in members:
-            masks[member.name] &= _without(layers[member.name], member.indices[dead[member.channels]], member.writes)
+            indices = member.indices[dead[member.channels]]
+            masks[member.name] &= without_channels(layers[member.name], indices, member.writes)
     return masks
 
 
@@ -196,7 +217,7 @@ def _strength(group: Group, members: list[Member], layers: Layers, scores: Mappi
     return strength.masked_fill(~written, -torch.inf)
 
 
-def _without(layer: nn.Module, indices: Tensor, writes: bool) -> Tensor:
+def without_channels(layer: nn.Module, indices: Tensor, writes: bool) -> Tensor:
     """The mask of `layer` that lacks these output channels, or input channels."""
     outputs, inputs, taps = filter_shape(layer)
     parts = getattr(layer, "groups", 1)

@@ -1,6 +1,6 @@
 """Finding the layers of a model that take masks, and reading and writing their masks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 
 import torch
@@ -9,6 +9,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from maskconv.conv import MaskedLayer, masked_layers
 from maskconv.conv.mask import as_mask
+from maskconv.utils.arguments import as_patterns, check_module
 
 Masks = dict[str, Tensor]
 Layers = dict[str, nn.Module]
@@ -67,20 +68,15 @@ def _check_masks(model: nn.Module, masks: Mapping[str, Tensor | None]) -> dict[M
 
 def target_layers(model: nn.Module, exclude: str | Iterable[str] = ()) -> Layers:
     """The masked layers of `model`, or its stock convolutions if it has none, one for each weight."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
+    check_module(model)
     layers: Layers = dict(masked_layers(model))
     if not layers:
         by_weight: dict[int, tuple[str, nn.Module]] = {}
         for name, module in model.named_modules():
             if isinstance(module, _ConvNd):
-                by_weight.setdefault(id(module._parameters.get("weight", module)), (name, module))
+                by_weight.setdefault(_weight_id(module), (name, module))
         layers = dict(by_weight.values())
-    excluded = {
-        name
-        for pattern in ([exclude] if isinstance(exclude, str) else exclude or ())
-        for name in matching_layers(model, layers, pattern, "exclude=")
-    }
+    excluded = matching_layers(model, layers, exclude, "exclude=")
     layers = {name: layer for name, layer in layers.items() if name not in excluded and _has_weights(name, layer)}
     if not layers:
         raise ValueError(
@@ -90,14 +86,26 @@ def target_layers(model: nn.Module, exclude: str | Iterable[str] = ()) -> Layers
     return layers
 
 
-def matching_layers(model: nn.Module, layers: Layers, pattern: str, role: str) -> list[str]:
-    """Those of `layers` that the name or glob `pattern` means: by any of their names, or by a block's."""
-    modules = model.named_modules(remove_duplicate=False)
-    matches = [module for name, module in modules if name == pattern or fnmatchcase(name, pattern)]
-    if not matches:
-        raise ValueError(f"{role}{pattern!r} matches no module. The layers are named {listing(layers)}.")
-    inside = {id(module._parameters.get("weight", module)) for match in matches for module in match.modules()}
-    return [name for name, layer in layers.items() if id(layer._parameters.get("weight", layer)) in inside]
+def matching_modules(model: nn.Module, layers: Layers, patterns: str | Iterable[str], role: str) -> set[nn.Module]:
+    """The modules that names or globs mean: by any of their names, or by a block's. An error lists `layers`."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    found: set[nn.Module] = set()
+    for pattern in as_patterns(patterns):
+        matches = [module for name, module in modules.items() if name == pattern or fnmatchcase(name, pattern)]
+        if not matches:
+            raise ValueError(f"{role}{pattern!r} matches no module. The layers are named {listing(layers, form=str)}.")
+        found.update(inner for module in matches for inner in module.modules())
+    return found
+
+
+def matching_layers(model: nn.Module, layers: Layers, patterns: str | Iterable[str], role: str) -> list[str]:
+    """Those of `layers` that `patterns` mean, or that share their weight with a module that they mean."""
+    weights = {_weight_id(module) for module in matching_modules(model, layers, patterns, role)}
+    return [name for name, layer in layers.items() if _weight_id(layer) in weights]
+
+
+def _weight_id(module: nn.Module) -> int:
+    return id(module._parameters.get("weight", module))
 
 
 def _has_weights(name: str, layer: nn.Module) -> bool:
@@ -119,6 +127,6 @@ def mask_of(layer: nn.Module) -> Tensor | None:
     return layer.mask if isinstance(layer, MaskedLayer) else None
 
 
-def listing(names: Iterable[str], limit: int = 6) -> str:
-    names = [repr(name) for name in names]
+def listing(names: Iterable[str], limit: int = 6, form: Callable[[str], str] = repr) -> str:
+    names = list(map(form, names))
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "") or "(none)"

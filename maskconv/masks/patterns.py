@@ -17,7 +17,7 @@ from maskconv.utils.arguments import look_up
 
 def by_filter(values: Tensor, layer: nn.Module) -> Tensor:
     """Rearrange a tensor of the weight's shape as (output channel, input channel within its group, tap)."""
-    values = values.reshape(*values.shape[:2], -1)
+    values = values.unsqueeze(-1).flatten(2)
     return _swap_channels(values, layer) if getattr(layer, "transposed", False) else values
 
 

@@ -5,20 +5,18 @@ import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torchvision import models
 
 from maskconv.data.cache import sole_writer
-from maskconv.masks.files.extraction import unwrapped
-from maskconv.utils.errors import UserError
+from maskconv.masks.files.extraction import MODEL_KEYS, innermost, unwrapped
+from maskconv.utils.errors import UserError, first_line
 from maskconv.utils.tensor_files import read_tensor_file
 
 FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
-NESTING_KEYS = ("state_dict", "model", "model_state_dict", "net")
 
 
 def resolve_weights(name: str, weights: str) -> str:
@@ -37,20 +35,14 @@ def read_weights(name: str, weights: str) -> dict[str, Tensor]:
         contents = read_tensor_file(path)
     except (OSError, ValueError) as error:
         raise UserError(f"model.weights: {error}") from error
-    while isinstance(contents, Mapping) and (key := _nesting_key(contents)):
-        contents = contents[key]
-    entries = contents.items() if isinstance(contents, Mapping) else ()
+    entries = innermost(contents, MODEL_KEYS).items() if isinstance(contents, Mapping) else ()
     tensors = {unwrapped(str(key)): value for key, value in entries if isinstance(value, Tensor)}
     if not tensors:
         raise UserError(
-            f"{path} holds no state dict, either plain or under {', '.join(NESTING_KEYS)}. "
+            f"{path} holds no state dict, either plain or under {', '.join(MODEL_KEYS)}. "
             "Save the weights with torch.save(model.state_dict(), path)."
         )
     return tensors
-
-
-def _nesting_key(contents: Mapping[str, Any]) -> str | None:
-    return next((key for key in NESTING_KEYS if isinstance(contents.get(key), Mapping)), None)
 
 
 def _locate(name: str, weights: str) -> Path:
@@ -107,8 +99,7 @@ def _from_hub(repository: str) -> Path:
             errors.append(error)
             if getattr(getattr(error, "response", None), "status_code", None) != 404:
                 break
-    reason = str(errors[0]).strip().partition("\n")[0]
     raise UserError(
-        f"{repository} is not a local file, and Hugging Face gave no {' or '.join(HUB_FILES)} for it ({reason}). "
-        "Check the name and the network, or set model.weights to a file."
+        f"{repository} is not a local file, and Hugging Face gave no {' or '.join(HUB_FILES)} for it "
+        f"({first_line(errors[0])}). Check the name and the network, or set model.weights to a file."
     ) from errors[0]

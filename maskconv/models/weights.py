@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from maskconv.models.sources import read_weights
 from maskconv.utils.errors import UserError
+from maskconv.utils.stored_names import our_key
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +48,7 @@ def load_weights(model: nn.Module, name: str, weights: str) -> None:
 
 def _in_current_names(name: str, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """torchvision's own files predate DenseNet's layer names, and hold auxiliary heads that we do not build."""
-    # torch.nn.utils.prune stores a weight and its mask under names of its own.
-    stored = {re.sub(r"\.(weight)_orig$|\.weight_(mask)$", r".\1\2", key): value for key, value in stored.items()}
+    stored = {our_key(key): value for key, value in stored.items()}
     if name.startswith("densenet"):
         return {re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", key): value for key, value in stored.items()}
     return {key: value for key, value in stored.items() if not key.startswith(("aux1.", "aux2.", "AuxLogits."))}

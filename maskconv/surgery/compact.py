@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from maskconv.conv import MaskedLayer
 from maskconv.surgery.convert import restore
+from maskconv.utils.arguments import check_module
 from maskconv.utils.calling import copy_model
 from maskconv.utils.files import StrPath, save_tensors
 from maskconv.utils.tensor_files import check_version, read_tensor_file
@@ -23,8 +24,7 @@ def save_compact(model: nn.Module, path: StrPath) -> None:
 
     In a layer without a mask, the zeros are left out if that saves space. `model` is not changed.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
+    check_module(model)
     stock = copy_model(model)
     masks = {layer.weight: layer.mask for layer in stock.modules() if isinstance(layer, MaskedLayer)}
     state = restore(stock).state_dict(keep_vars=True)

@@ -6,8 +6,6 @@ reference to it survive.
 
 from collections import defaultdict
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
-from typing import TypeVar
 
 import torch
 from torch import nn
@@ -19,9 +17,11 @@ from maskconv.conv.batch_norm import FastBatchNorm2d
 from maskconv.conv.function import effective_weight
 from maskconv.conv.quadratic import PairConvolution, QuadraticConv2d
 from maskconv.kernels import check_kernel
+from maskconv.masks.layers import matching_modules
 from maskconv.surgery.classes import MASKED_CLASSES, has_own_forward, masked_class, stock_class
+from maskconv.utils.arguments import as_patterns, check_module
+from maskconv.utils.calling import Model
 
-Model = TypeVar("Model", bound=nn.Module)
 _LAYER_ATTRIBUTES = ("gradient_rule", "weight_transform", "kernel", "_tied")
 
 
@@ -48,7 +48,7 @@ def convert(
     Raises:
         ValueError: A layer cannot be masked or a pattern matches nothing. The model is then unchanged.
     """
-    exclude = [exclude] if isinstance(exclude, str) else list(exclude or ())
+    exclude = as_patterns(exclude)
     layers = select_layers(model, exclude, linear=linear)
     if kernel is not None:
         check_kernel(kernel)
@@ -70,7 +70,8 @@ def convert(
                 layer._tied = tuple(tied)
             tied[0].set_mask(next((layer.mask for layer in tied if layer.mask is not None), None))
     if any(layer.kernel != "dense" for layer in layers.values()):
-        _change_class(set(model.modules()) - _excluded(model, exclude, ()), nn.BatchNorm2d, FastBatchNorm2d)
+        excluded = matching_modules(model, layers, exclude, "exclude=")
+        _change_class(set(model.modules()) - excluded, nn.BatchNorm2d, FastBatchNorm2d)
     return model
 
 
@@ -106,29 +107,15 @@ def _change_class(modules: Iterable[nn.Module], old: type[nn.Module], new: type[
 
 def select_layers(model: nn.Module, exclude: str | Iterable[str] = (), *, linear: bool = False) -> dict[str, nn.Module]:
     """The layers that `convert` takes with these arguments, by first name. Those already masked are among them."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
+    check_module(model)
     kinds = tuple(cls for cls in MASKED_CLASSES if linear or cls is not nn.Linear)
-    excluded = _excluded(model, exclude, kinds)
-    return {
+    layers = {
         name: module
         for name, module in model.named_modules()
-        if module not in excluded and (isinstance(module, (*kinds, MaskedLayer)) or _is_scripted_convolution(module))
+        if isinstance(module, (*kinds, MaskedLayer)) or _is_scripted_convolution(module)
     }
-
-
-def _excluded(model: nn.Module, exclude: str | Iterable[str], kinds: tuple[type, ...]) -> set[nn.Module]:
-    """The modules that `exclude` covers. An error lists the layers of these `kinds`."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    excluded: set[nn.Module] = set()
-    for pattern in [exclude] if isinstance(exclude, str) else exclude or ():
-        matches = [module for name, module in modules.items() if name == pattern or fnmatchcase(name, pattern)]
-        if not matches:
-            names = [name for name, module in modules.items() if isinstance(module, kinds)]
-            listed = ", ".join(names[:6]) + (", ..." if len(names) > 6 else "")
-            raise ValueError(f"exclude={pattern!r} matches no module. The layers are named {listed}.")
-        excluded.update(inner for module in matches for inner in module.modules())
-    return excluded
+    excluded = matching_modules(model, layers, exclude, "exclude=")
+    return {name: layer for name, layer in layers.items() if layer not in excluded}
 
 
 def _is_scripted_convolution(module: nn.Module) -> bool:

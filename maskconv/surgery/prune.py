@@ -8,7 +8,9 @@ from typing import Any
 from torch import nn
 
 from maskconv.masks import make_masks, set_masks
-from maskconv.surgery.convert import Model, convert
+from maskconv.surgery.convert import convert
+from maskconv.utils.arguments import as_patterns, check_module
+from maskconv.utils.calling import Model
 
 
 def prune(
@@ -32,7 +34,8 @@ def prune(
     if keywords:
         known = ", ".join(sorted({*_keywords_of(convert), *_keywords_of(make_masks)}))
         raise TypeError(f"prune has no keyword {next(iter(keywords))!r}. It takes score, budget, pattern, {known}.")
-    exclude = [exclude] if isinstance(exclude, str) else list(exclude or ())
+    check_module(model)
+    exclude = as_patterns(exclude)
     with _undone_on_failure(model):
         convert(model, exclude, **for_convert)
         set_masks(model, make_masks(model, sparsity, score, budget, pattern, exclude=exclude, **for_masks))
@@ -46,23 +49,15 @@ def _keywords_of(function: Any) -> list[str]:
 @contextmanager
 def _undone_on_failure(model: nn.Module) -> Iterator[None]:
     """Put back what `convert` changes: each module's class, attributes, and tables of buffers and hooks."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
-    saved = [(module, type(module), dict(vars(module))) for module in model.modules()]
-    tables = [
-        (table, table.copy())
-        for _, _, attributes in saved
-        for table in attributes.values()
-        if isinstance(table, dict | set)
-    ]
+    classes = {module: type(module) for module in model.modules()}
+    values = (value for module in classes for value in (vars(module), *vars(module).values()))
+    tables = [(table, table.copy()) for table in values if isinstance(table, dict | set)]
     try:
         yield
     except BaseException:
-        for module, cls, attributes in saved:
+        for module, cls in classes.items():
             if type(module) is not cls:
                 module.__class__ = cls
-            vars(module).clear()
-            vars(module).update(attributes)
         for table, content in tables:
             table.clear()
             table.update(content)

@@ -1,9 +1,9 @@
 """Counting a model's weights and multiply-accumulates (MACs), dense and live."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from maskconv.conv import MaskedLayer
 from maskconv.surgery.channels import WeightLayer
 from maskconv.utils.calling import call, tensors_in
 from maskconv.utils.examples import Example, check_arguments, evaluating
+from maskconv.utils.text import table
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Summary(Counts):
     @property
     def masked(self) -> Counts:
         """The totals over the layers that have a mask."""
-        return Counts(*_totals(layer for layer in self.layers.values() if layer.masked))
+        return Counts(**_totals([layer for layer in self.layers.values() if layer.masked]))
 
     def __repr__(self) -> str:
         header = ("layer", "shape", "weights", "live weights", "sparsity", "MACs", "live MACs", "kernel")
@@ -59,14 +60,7 @@ class Summary(Counts):
         totals = [("total", "", *_cells(self), "")]
         if 0 < self.masked.weights < self.weights:
             totals.insert(0, ("masked layers", "", *_cells(self.masked), ""))
-        widths = [max(map(len, column)) for column in zip(header, *rows, *totals, strict=True)]
-        rule = tuple("-" * width for width in widths)
-        return "\n".join(
-            "  ".join(
-                f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>>>><", widths, strict=True)
-            ).rstrip()
-            for row in (header, rule, *rows, rule, *totals)
-        )
+        return table([header, (), *rows, (), *totals], "<<>>>>><")
 
 
 def summary(model: nn.Module, example_input: Example) -> Summary:
@@ -104,7 +98,7 @@ def summary(model: nn.Module, example_input: Example) -> Summary:
         )
         for weight, names in sharing.items()
     }
-    return Summary(*_totals(rows.values()), layers=rows)
+    return Summary(**_totals(rows.values()), layers=rows)
 
 
 def _uses_of_each_weight(layer: WeightLayer, input: Tensor, output: Tensor) -> int:
@@ -130,14 +124,8 @@ def _summarise(name: str, layer: WeightLayer, weight: Tensor, calls: int, uses: 
     )
 
 
-def _totals(layers: Iterable[Counts]) -> tuple[int, int, int, int]:
-    rows = list(layers)
-    return (
-        sum(row.weights for row in rows),
-        sum(row.live_weights for row in rows),
-        sum(row.macs for row in rows),
-        sum(row.live_macs for row in rows),
-    )
+def _totals(layers: Collection[Counts]) -> dict[str, Any]:
+    return {count.name: sum(getattr(layer, count.name) for layer in layers) for count in fields(Counts)}
 
 
 def _cells(counts: Counts) -> tuple[str, ...]:

@@ -1,10 +1,21 @@
-"""Checks of the arguments that scores, budgets, patterns and schedules share."""
+"""Checks of the arguments that the library's functions share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
+from torch import nn
+
 Entry = TypeVar("Entry")
+
+
+def check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
+
+
+def as_patterns(exclude: str | Iterable[str] | None) -> list[str]:
+    return [exclude] if isinstance(exclude, str) else list(exclude or ())
 
 
 def look_up(role: str, choice: Any, registry: Mapping[str, Entry], others: str = "") -> Entry:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from maskconv.utils.arguments import check_module
 from maskconv.utils.calling import call, kept_random_state, tensors_in
 
 Example = Tensor | Sequence[Any] | Mapping[str, Any]
@@ -46,8 +47,7 @@ def relative_difference(found: Sequence[Tensor], expected: Sequence[Tensor]) -> 
 
 
 def check_arguments(model: nn.Module, example: Example) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
+    check_module(model)
     if not tensors_in(example):
         raise TypeError(
             f"The example input must hold a tensor, such as torch.randn(1, 3, 32, 32), not only {example!r:.60}."

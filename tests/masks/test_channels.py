@@ -113,6 +113,15 @@ def test_groups_that_cannot_be_removed_are_left_whole_and_listed(start, exclude,
     assert [int(mask.sum()) for mask in masks.values()] == [24, 6]
 
 
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_an_excluded_reader_that_pads_with_its_input_lets_channels_go(mode):
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Conv2d(8, 2, 3, padding=1, padding_mode=mode))
+    images = torch.randn(2, 3, 5, 5)
+    small = maskconv.shrink(maskconv.prune(model, 0.5, pattern="channel", exclude="1"), images)
+    assert small[0].out_channels == 4
+    torch.testing.assert_close(small(images), model(images))
+
+
 def test_a_model_without_inner_channels_is_refused():
     with pytest.raises(ValueError, match="inputs or outputs"):
         make_masks(nn.Conv2d(4, 4, 1), 0.5, pattern="channel")

@@ -41,6 +41,14 @@ def test_every_form_gives_the_same_model_and_hash(state, path, tmp_path, save):
     assert resolve_weights("resnet20", path) == resolve_weights("resnet20", str(tmp_path / "plain.pt"))
 
 
+@pytest.mark.parametrize("key", ["state_dict", "model_state_dict", "model_state", "model", "net", "network"])
+def test_weights_and_masks_are_found_under_the_same_keys(path, key):
+    model = maskconv.prune(build_model("resnet20", 10), 0.5)
+    torch.save({"model": {"depth": 20}, key: model.state_dict()}, path)
+    assert_close(maskconv.load_masks(path), maskconv.get_masks(model))
+    assert_close(build_model("resnet20", 10, weights=path).state_dict(), maskconv.restore(model).state_dict())
+
+
 def test_a_changed_file_has_another_hash(state, path):
     torch.save(state, path)
     first = resolve_weights("resnet20", path)

@@ -13,7 +13,7 @@ from maskconv.checks.auditing.subjects import as_subject, name_of
 from maskconv.checks.auditing.trial import CHANGED_INPUT, EXCEPTION, Bench, Trial
 from maskconv.checks.problem import GRADIENTS, OUTPUT
 from maskconv.checks.report import Finding, Report, count
-from maskconv.utils.calling import kept_random_state
+from maskconv.masks.probe import measuring
 
 _ARGUMENTS = ("bias", "stride", "padding", "dilation", "groups", "mask")
 DECLARABLE = (*_ARGUMENTS, "padding_mode", "kernel_size", "float64", "float32")
@@ -47,13 +47,7 @@ def audit(
     if dims not in (1, 2, 3):
         raise ValueError(f"dims must be 1, 2 or 3, not {dims}.")
     device = torch.empty(0, device=device).device
-    with (
-        kept_random_state(device),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
-        warnings.catch_warnings(),
-    ):
+    with measuring(device), torch.autocast(device.type, enabled=False), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Using padding='same' with even kernel")
         search = _Search(Bench(as_subject(function, declared, dims), device, seed), declared)
         for case in single_cases(dims):

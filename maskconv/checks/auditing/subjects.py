@@ -13,11 +13,12 @@ from torch.nn.modules.conv import _ConvTransposeNd
 
 from maskconv.checks.auditing.cases import Case
 from maskconv.checks.twinning.pair import stored_tensor
+from maskconv.utils.stored_names import PRUNE_MASK
 
 ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups", "mask")
 _SETTINGS = ("stride", "padding", "dilation", "groups")
-_ALIASES = dict(zip("xwbspdgm", ARGUMENTS, strict=True)) | {"weights": "weight", "weight_mask": "mask"}
-_MASKS = ("mask", "weight_mask")
+_ALIASES = dict(zip("xwbspdgm", ARGUMENTS, strict=True)) | {"weights": "weight", PRUNE_MASK: "mask"}
+_MASKS = ("mask", PRUNE_MASK)
 _PLAIN_DEFAULTS = (None, 0, 1, Parameter.empty)
 _ADAPTER = "Wrap it: audit(lambda input, weight, bias, stride, padding, dilation, groups, mask: ...)."
 

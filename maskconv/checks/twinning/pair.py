@@ -12,10 +12,9 @@ from torch.nn.utils import parametrize
 from maskconv.conv import MaskedLayer
 from maskconv.conv.mask import as_mask
 from maskconv.utils.calling import unwrap
+from maskconv.utils.stored_names import PRUNE_MASK, PRUNE_SUFFIX, PRUNE_WEIGHT, stored_names
 
-# Where torch.nn.utils.prune and parametrize keep a tensor that the stock layer calls `{}`.
-_STORED_NAMES = ("{}", "{}_orig", "parametrizations.{}.original")
-_MASK_NAMES = ("mask", "weight_mask", "parametrizations.weight.0.mask")
+_MASK_NAMES = ("mask", PRUNE_MASK, "parametrizations.weight.0.mask")
 _HELPERS = ("parametrizations", "gradient_rule", "weight_transform")
 
 
@@ -94,7 +93,7 @@ class Pair:
                 transform = theirs.weight_transform if isinstance(theirs, MaskedLayer) else None
                 if getattr(layer, "weight_transform", None) is not None:
                     transform = None
-                key = next((key for key in ("weight", "weight_orig") if layer._parameters.get(key) is not None), None)
+                key = next((key for key in ("weight", PRUNE_WEIGHT) if layer._parameters.get(key) is not None), None)
                 if key is None or (name not in masks and transform is None):
                     continue
                 weight = layer._parameters[key]
@@ -123,7 +122,7 @@ def _named_parameters(model: nn.Module) -> dict[str, Tensor]:
         if _is_helper(prefix):
             continue
         own = [name for name, _ in module.named_parameters(recurse=False, remove_duplicate=False) if not _is_mask(name)]
-        stored = {name.removesuffix("_orig"): module._parameters[name] for name in own}
+        stored = {name.removesuffix(PRUNE_SUFFIX): module._parameters[name] for name in own}
         if parametrize.is_parametrized(module):
             for name, parameter in module.get_submodule("parametrizations").named_parameters():
                 if not _is_mask(name):
@@ -159,7 +158,7 @@ def _path_to_weight(layer: nn.Module) -> str:
 
 
 def _own_tensor(layer: nn.Module, name: str) -> Tensor | None:
-    found = (_attribute(layer, form.format(name)) for form in reversed(_STORED_NAMES))
+    found = (_attribute(layer, path) for path in reversed(stored_names(name)))
     return next((tensor for tensor in found if tensor is not None), None)
 
 

@@ -1,7 +1,7 @@
 """The lock-step twin."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -17,12 +17,11 @@ from maskconv.checks.measure import tolerance_for
 from maskconv.checks.report import Finding, Report, count
 from maskconv.checks.state import kept_model, kept_optimizer
 from maskconv.checks.twinning.pair import Pair
-from maskconv.checks.twinning.step import Step, Task
+from maskconv.checks.twinning.step import Step
 from maskconv.checks.twinning.structure import compare_structure
 from maskconv.checks.twinning.update import align, descend, update
-from maskconv.utils.calling import call, kept_random_state, tensors_in
-
-Loss = Callable[[Any, Any], Tensor]
+from maskconv.masks.probe import Loss, measuring, split_batch
+from maskconv.utils.calling import call, tensors_in
 
 
 def twin(
@@ -61,10 +60,8 @@ def twin(
         dtypes = {parameter.dtype for parameter in pair.reference.parameters()} | {autocast or torch.float64}
         tolerance = max(tolerance_for(dtype, device) for dtype in dtypes)
     with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
+        stack.enter_context(measuring(device))
         stack.enter_context(torch.autocast(device.type, enabled=False))
-        stack.enter_context(kept_random_state(device))
         for model in (pair.reference, pair.candidate):
             stack.enter_context(kept_model(model))
         for optimizer in optimizers or ():
@@ -73,8 +70,8 @@ def twin(
             return Report("Twin", "before the first step", _merge(findings))
         for number, (input, target) in enumerate(_pairs(batches, steps), 1):
             align(pair)
-            task = Task(partial(_run, input, target, loss or default_loss, device, autocast), tolerance)
-            findings = Step(pair, task).run()
+            run = partial(_run, input, target, loss or default_loss, device, autocast)
+            findings = Step(pair, run, tolerance).run()
             if not findings:
                 findings = list(update(pair, *optimizers) if optimizers else descend(pair))
             if findings:
@@ -103,12 +100,7 @@ def default_loss(output: Any, target: Any) -> Tensor:
 def _pairs(batches: Iterable[Any], steps: int | None) -> Iterator[tuple[Any, Any]]:
     batch = None
     for batch in itertools.islice(batches, steps):
-        if not isinstance(batch, (tuple, list)) or len(batch) != 2:
-            raise TypeError(
-                f"Each batch must be an (input, target) pair, not this {type(batch).__name__}. "
-                "For a single batch, pass [(input, target)]."
-            )
-        yield batch[0], batch[1]
+        yield split_batch(batch)
     if batch is None:
         raise ValueError("batches is empty, so nothing could be compared. Give at least one (input, target) pair.")
 

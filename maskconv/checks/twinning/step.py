@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,19 +21,13 @@ from maskconv.conv.mask import apply_mask
 from maskconv.utils.calling import kept_random_state
 
 
-@dataclass(frozen=True)
-class Task:
+class Step:
     """`loss(model)` runs a model on this step's batch. `tolerance` is for one layer."""
 
-    loss: Callable[[nn.Module], Tensor]
-    tolerance: float
-
-
-class Step:
-    def __init__(self, pair: Pair, task: Task) -> None:
-        self.pair, self.task = pair, task
+    def __init__(self, pair: Pair, loss: Callable[[nn.Module], Tensor], tolerance: float) -> None:
+        self.pair, self.loss, self.tolerance = pair, loss, tolerance
         self.masks = pair.masks()
-        self.tape = Tape(task.tolerance)
+        self.tape = Tape(tolerance)
         # For weights with a gradient rule, by id: the sums of what went into the rule and of what came out.
         self.ruled: dict[int, tuple[Tensor, Tensor]] = {}
         self.calls: dict[str, list[Call]] = {}
@@ -58,7 +51,7 @@ class Step:
             earlier = [finding for finding in self._forward() if finding.quantity != "calls"]
             return earlier or [Finding("exception", self._failing_layer(), f"{type(error).__name__}: {error}")]
         findings = list(self._forward())
-        if not findings and (found := mismatch(actual, expected, self.task.tolerance)):
+        if not findings and (found := mismatch(actual, expected, self.tolerance)):
             findings.append(Finding("loss", "", found.detail, found.error, "the code after the last layer differs"))
         # Gradients mean nothing once the two graphs have different shapes.
         if any(finding.error is None for finding in findings):
@@ -69,7 +62,7 @@ class Step:
         model = self.pair.candidate if replay else self.pair.reference
         with self._watched_rules(model):
             with self.tape.watch({name: both[replay] for name, both in self.pair.layers.items()}, replay=replay):
-                loss = self.task.loss(model)
+                loss = self.loss(model)
             if loss.requires_grad:
                 loss.backward()
             elif not replay:
@@ -161,11 +154,11 @@ class Step:
             floor = sum(_gradient_floor(call, twins.reference) for call in calls)
             if id(twins.candidate) in self.ruled:
                 given, returned = (apply_mask(total, mask) for total in self.ruled[id(twins.candidate)])
-                if mismatch(given, expected, self.task.tolerance, floor):
+                if mismatch(given, expected, self.tolerance, floor):
                     actual = given
                 else:
                     expected = returned.nan_to_num(0, 0, 0)  # whatever a rule does, it must stay finite
-            found = mismatch(actual, expected, self.task.tolerance, floor)
+            found = mismatch(actual, expected, self.tolerance, floor)
             if found is None and mask is not None and actual is not None and actual.masked_fill(mask, 0).any():
                 found = Mismatch("is not zero at pruned positions")
             if found is not None:
@@ -177,7 +170,7 @@ class Step:
             # A running mean can be zero but for rounding, so it is measured against what was averaged.
             floor = max((0.01 * call.sizes.get(INPUT, 0.0) for call in self.calls.get(twins.layer, [])), default=0.0)
             actual = None if twins.candidate is None else plain(twins.candidate)
-            tolerance = self.task.tolerance if twins.reference.is_floating_point() else 0
+            tolerance = self.tolerance if twins.reference.is_floating_point() else 0
             if found := mismatch(actual, plain(twins.reference), tolerance, floor):
                 yield Finding("buffer", twins.layer, f"{twins.name} {found.detail} after the forward pass", found.error)
 
@@ -189,7 +182,7 @@ class Step:
         # Trying hypotheses is dear, so only the first layer with each wrong quantity gets it.
         if values is not None and call.layer in self.pair.modules and quantity not in self.blamed:
             self.blamed.add(quantity)
-            evidence = Evidence(*self.pair.modules[call.layer], self.masks.get(call.layer), call, self.task.tolerance)
+            evidence = Evidence(*self.pair.modules[call.layer], self.masks.get(call.layer), call, self.tolerance)
             cause = blame(evidence, quantity, *values)
         return Finding(quantity, call.layer, found.detail, found.error, cause)
 

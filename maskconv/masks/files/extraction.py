@@ -10,14 +10,12 @@ import torch
 from torch import Tensor
 
 from maskconv.conv.mask import as_mask
+from maskconv.utils.stored_names import PRUNE_MASK, stored_names
 
-# Where checkpoints keep their masks or their model, in order of preference.
-_CONTAINERS = (
-    *("masks", "mask", "mask_dict"),
-    *("state_dict", "model_state_dict", "model_state", "model", "net", "network"),
-)
-_MASK_KEY = re.compile(r"(?:(.*?)\.)??(?:weight_mask|weight\.mask|parametrizations\.weight\.\d+\.mask|mask)")
-_WEIGHT_KEY = re.compile(r"(?:(.*?)\.)??(?:weight|weight_orig|parametrizations\.weight\.original)")
+# Where checkpoints keep their model, in order of preference.
+MODEL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network")
+_MASK_KEY = re.compile(rf"(?:(.*?)\.)??(?:{PRUNE_MASK}|weight\.mask|parametrizations\.weight\.\d+\.mask|mask)")
+_WEIGHT_KEY = re.compile(rf"(?:(.*?)\.)??(?:{'|'.join(map(re.escape, stored_names('weight')))})")
 # Dense weights hold a few zeros by chance, but far fewer than this share.
 _LEAST_PRUNED_SHARE = 0.01
 _LEAST_PRUNED_SHARE_IN_FLOAT16 = 0.05
@@ -37,6 +35,12 @@ def unwrapped(name: str) -> str:
     while parts[:1] == ["module"]:
         del parts[0]
     return ".".join(parts)
+
+
+def innermost(contents: Mapping[Any, Any], keys: Collection[str]) -> Mapping[Any, Any]:
+    """What a checkpoint nests under the first of `keys` that holds tensors, or else the checkpoint itself."""
+    nested = (inner for inner in map(contents.get, keys) if isinstance(inner, Mapping) and any(_flatten(inner)))
+    return innermost(inner, keys) if (inner := next(nested, None)) else contents
 
 
 def find_masks(contents: Any, source: str) -> FoundMasks:
@@ -90,12 +94,8 @@ def _named_tensors(contents: Any, source: str) -> dict[str, Tensor]:
             f"{source} holds a {type(contents).__name__}, which does not say what layer a mask belongs to. "
             "Save a dict of layer names to masks."
         )
-    for key in _CONTAINERS:
-        inner = contents.get(key)
-        if isinstance(inner, Mapping) and any(_flatten(inner)):
-            return _named_tensors(inner, source)
     tensors: dict[str, Tensor] = {}
-    for key, tensor in _flatten(contents):
+    for key, tensor in _flatten(innermost(contents, ("masks", "mask", "mask_dict", *MODEL_KEYS))):
         _add_once(tensors, unwrapped(key), tensor, key, source)
     return tensors
 

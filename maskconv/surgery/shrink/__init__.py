@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from maskconv.surgery.channels import WeightLayer, add_bias, replace_tensor, update_sizes
-from maskconv.surgery.convert import Model, restore
+from maskconv.surgery.convert import restore
 from maskconv.surgery.shrink.folding import fold_constants
 from maskconv.surgery.shrink.removal import Removal, UntraceableModel, find_removals, with_removals
-from maskconv.utils.calling import copy_model
+from maskconv.utils.calling import Model, copy_model
 from maskconv.utils.examples import Example, check_arguments, map_floats, outputs_on, relative_difference
 
 _NO_FREE_CHANNEL = (

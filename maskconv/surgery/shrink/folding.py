@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskconv.surgery.channels import WeightLayer, add_bias, by_group, channel_axis, live_channels
+from maskconv.masks.channels import absorbs_constants, without_channels
+from maskconv.masks.patterns import by_filter
+from maskconv.surgery.channels import WeightLayer, add_bias, channel_axis, groups_of, live_channels
 from maskconv.surgery.classes import has_own_forward
 from maskconv.utils.calling import call, tensors_in
 from maskconv.utils.examples import Example, evaluating, map_floats
@@ -99,23 +101,14 @@ def _along_channels(layer: WeightLayer, values: Tensor) -> Tensor:
 
 
 def _fold(layer: WeightLayer, values: Tensor) -> bool:
-    foldable = (values.isfinite() if _sees_whole_kernel(layer) else values == 0) & live_channels(layer, "in")
+    foldable = (values.isfinite() if absorbs_constants(layer) else values == 0) & live_channels(layer, "in")
     if not foldable.any():
         return False
-    weight = by_group(layer)
-    shape = (len(weight), 1, -1, *[1] * (weight.dim() - 3))
     # On the CPU, because not every device has float64.
-    products = weight.cpu().double() * values.where(foldable, 0).cpu().double().view(shape)
-    shift = products.flatten(2).sum(2).flatten()
+    weight = by_filter(layer.weight.detach(), layer).cpu().double().unflatten(0, (groups_of(layer), -1))
+    shift = (weight * values.where(foldable, 0).cpu().double().view(len(weight), 1, -1, 1)).sum((2, 3)).flatten()
     if shift.any():
         bias = add_bias(layer).detach()
         bias.copy_(bias.cpu().double() + shift)
-    weight.masked_fill_(foldable.view(shape), 0)
+    layer.weight.detach().masked_fill_(~without_channels(layer, foldable.nonzero().flatten().cpu(), writes=False), 0)
     return True
-
-
-def _sees_whole_kernel(layer: WeightLayer) -> bool:
-    """Whether a constant input meets every tap at every output. At a border of zeros it does not."""
-    if isinstance(layer, nn.Linear):
-        return True
-    return not layer.transposed and (layer.padding_mode != "zeros" or not any(layer._reversed_padding_repeated_twice))

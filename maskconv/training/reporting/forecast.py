@@ -9,7 +9,7 @@ from maskconv.config.schema import Config
 from maskconv.data.cifar import CIFARS, SPLIT_SIZES
 from maskconv.machine.hardware import Hardware
 from maskconv.models import build_model
-from maskconv.training.reporting.console import duration
+from maskconv.utils.text import duration
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from maskconv.conv import MaskedLayer
 from maskconv.conv.function import effective_weight
 from maskconv.runs.results import LayerRecord
+from maskconv.utils.stored_names import PRUNE_MASK, PRUNE_WEIGHT
 
 
 @torch.no_grad()
@@ -24,7 +25,7 @@ def total_sparsity(layers: list[LayerRecord]) -> float:
 
 def gradient_norms(model: nn.Module) -> dict[str, float]:
     """By layer; 0 for a layer that the backward pass did not reach."""
-    weights = {name: getattr(layer, "weight_orig", layer.weight) for name, layer in _convolutions(model).items()}
+    weights = {name: getattr(layer, PRUNE_WEIGHT, layer.weight) for name, layer in _convolutions(model).items()}
     norms = [weight.new_zeros(()) if weight.grad is None else weight.grad.norm() for weight in weights.values()]
     return dict(zip(weights, torch.stack(norms).tolist(), strict=True)) if norms else {}
 
@@ -36,6 +37,6 @@ def _convolutions(model: nn.Module) -> dict[str, nn.Conv2d]:
 def _weight_in_use(layer: nn.Module) -> Tensor:
     if isinstance(layer, MaskedLayer):
         return effective_weight(layer.weight, layer.mask, layer.weight_transform)
-    if hasattr(layer, "weight_orig"):
-        return layer.get_parameter("weight_orig") * layer.get_buffer("weight_mask")
+    if hasattr(layer, PRUNE_WEIGHT):
+        return layer.get_parameter(PRUNE_WEIGHT) * layer.get_buffer(PRUNE_MASK)
     return layer.get_parameter("weight")

@@ -9,8 +9,9 @@ from torch import nn
 from maskconv.runs.identity import Run
 from maskconv.runs.results import EpochRecord, RunResult
 from maskconv.training.reporting.board import Board
-from maskconv.training.reporting.console import ProgressBar, duration
+from maskconv.training.reporting.console import ProgressBar
 from maskconv.training.reporting.layers import count_weights, gradient_norms, live_weights, total_sparsity
+from maskconv.utils.text import duration
 
 log = logging.getLogger(__name__)
 
@@ -82,13 +83,11 @@ class LeaderMonitor(Monitor):
             *(100 * sparsity, duration(record.seconds)),
         )
         self._compare_with_baseline(step, record)
-        self._board.flush()
 
     def run_done(self, step: int, result: RunResult) -> None:
         settings = {"mask": result.mask, "arm": result.arm, "seed": result.seed, **result.recipe, **result.treatment}
         final = {name: getattr(result, name) for name in ("top1", "top5", "sparsity", "images_per_second")}
         self._board.hyperparameters(settings, final, step)
-        self._board.flush()
 
     def close(self) -> None:
         self._bar.close()

@@ -1,0 +1,17 @@
+"""Durations and tables for the terminal."""
+
+from collections.abc import Sequence
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def table(rows: Sequence[Sequence[str]], sides: str) -> str:
+    """`sides` has `<` or `>` for each column. An empty row is drawn as a rule."""
+    widths = [max(map(len, column)) for column in zip(*filter(None, rows), strict=True)]
+    rule = ["-" * width for width in widths]
+    return "\n".join("  ".join(map("{:{}{}}".format, row or rule, sides, widths)).rstrip() for row in rows)
