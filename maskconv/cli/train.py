@@ -4,7 +4,6 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -22,13 +21,13 @@ class JobFailed(Exception):
 
 def run(arguments: Sequence[str]) -> int:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors rather than print them at length
+    # Python 3.14 checks help texts as a parser is built, and refuses one of Hydra 1.3's.
+    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     original, sys.argv = sys.argv, [sys.argv[0], *arguments]
     try:
         check_groups(arguments)
         _check_sweep(arguments)
-        # Python 3.14 checks help texts as a parser is built, and refuses one of Hydra 1.3's.
-        with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
-            hydra.main(str(CONF_DIR), "config", version_base="1.3")(_job)()
+        hydra.main(str(CONF_DIR), "config", version_base="1.3")(_job)()
     except HydraException as error:
         raise explain(error) from error
     except JobFailed as failure:

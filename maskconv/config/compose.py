@@ -87,7 +87,7 @@ def explain(error: HydraException) -> UserError:
     if message.startswith(("Ambiguous value", "Sweep parameters")):
         way_out = "Add -m to run a job for each value, or write a list in brackets, as in seeds=[0,1]."
     else:
-        way_out = """Write them as key=value. Other characters need two pairs of quotes: 'data.root="/données (1)"'."""
+        way_out = """Write key=value. Characters such as ~ need two pairs of quotes: 'data.root="~/données (1)"'."""
     return UserError(f"Cannot read the arguments: {first_line(error)}\n{way_out}")
 
 

@@ -1,7 +1,7 @@
 """Building what one arm trains: its model, optimizer and mask schedule."""
 
+import inspect
 import pkgutil
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,6 +20,7 @@ from maskconv.data.batches import Batches
 from maskconv.machine.hardware import Hardware
 from maskconv.machine.world import World
 from maskconv.masks import check_method
+from maskconv.masks.schedules import SCHEDULES
 from maskconv.models import build_model
 from maskconv.models.residual import scale_residual_branches
 from maskconv.runs.identity import Run
@@ -156,6 +157,9 @@ def _blame(config: MaskConfig) -> Iterator[None]:
         yield
     except (ValueError, TypeError) as error:
         reason = str(error)
-        if (stray := re.search(r"unexpected keyword argument '(\w+)'", reason)) and stray[1] in OPTIONAL_KEYS:
-            reason = f"the {config.schedule} schedule takes no mask.{stray[1]}. Unset it, or change mask.schedule."
+        if isinstance(error, TypeError) and config.schedule in SCHEDULES:
+            takers = SCHEDULES[config.schedule], maskconv.make_masks
+            known = {name for taker in takers for name in inspect.signature(taker).parameters}
+            if stray := [key for key in OPTIONAL_KEYS if key not in known and getattr(config, key) is not None]:
+                reason = f"the {config.schedule} schedule takes no mask.{stray[0]}. Unset it, or change mask.schedule."
         raise UserError(f"mask={config.name}: {reason}") from error

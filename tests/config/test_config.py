@@ -46,6 +46,7 @@ def test_one_value_stands_for_a_list_of_one():
         ("mask.exclude=[stem]", "matches no module"),
         ("mask.exclude=[*]", "leaves no layer"),
         ("mask.drop=0.2", "fixed schedule takes no mask.drop"),
+        ("mask.schedule=rigl mask.drop=0.2 mask.rounds=2", "rigl schedule takes no mask.rounds"),
         ("mask.tolerance=101", "from 0 to 100"),
         ("mask=0.5", "no mask=0.5. Choose from .*magnitude_50"),
         ("mask=[none,random_50]", "-m mask=none,random_50"),
@@ -55,6 +56,7 @@ def test_one_value_stands_for_a_list_of_one():
         ("model.name=squeezenet1_1 model.stem=imagenet", "cannot take images of data.resize=8"),
         ("seeds=0,1", r"-m.*seeds=\[0,1\]"),
         ("data.root=/données", "two pairs of quotes"),
+        ("data.root=~/x", "such as ~ need two pairs of quotes"),
         ("mask=file", "mask.path"),
         ("mask=file mask.path=absent.pt", "not a file"),
         ("mask=stock mask.sparsity=0.5", "untouched baseline"),
@@ -78,6 +80,7 @@ def test_a_mistake_gets_a_line_or_two_before_any_training(configure, tmp_path, o
 
 def test_the_quoting_that_the_message_asks_for_works():
     assert compose(['data.root="/données (1)"']).data.root == "/données (1)"
+    assert compose(['data.root="~/données (1)"']).data.root == "~/données (1)"
 
 
 def test_cuda_without_a_gpu_is_refused(configure, monkeypatch):

@@ -1,62 +1,54 @@
 """TensorBoard. All arms use the same tags and count in optimizer steps, so their curves overlay."""
 
 import html
-import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
-from torch.utils.tensorboard.summary import hparams
+from torch.utils.tensorboard import summary
 
 _PICTURE_SIDE = 256
 
 
 class Board:
+    """It writes in the caller's thread, so a full disk is a plain `OSError`. `SummaryWriter` prints a traceback."""
+
     def __init__(self, folder: Path, finished_steps: int) -> None:
-        self._excepthook, threading.excepthook = threading.excepthook, self._report_thread_error
+        self._records = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}").open("xb"))
+        self._write(0, file_version="brain.Event:2")
         # Hides whatever a killed run logged after its last checkpoint.
-        self._writer = SummaryWriter(folder, purge_step=finished_steps + 1, flush_secs=20)
+        self._write(finished_steps + 1, session_log=SessionLog(status=SessionLog.START))
 
     def scalars(self, group: str, values: Mapping[str, float], step: int) -> None:
         for name, value in values.items():
-            self._writer.add_scalar(f"{group}/{name}", value, step)
+            self._write(step, summary=summary.scalar(f"{group}/{name}", value))
 
     def warning(self, text: str, step: int) -> None:
-        self._writer.add_text("warnings", html.escape(text, quote=False), step)
+        self._write(step, summary=summary.text("warnings", html.escape(text, quote=False)))
 
     def masks(self, live: Mapping[str, Tensor], step: int) -> None:
         """A picture of each layer: a row for each filter, white where it is live. Large layers show densities."""
         for name, mask in live.items():
             picture = mask.flatten(1).cpu().float()[None]
             size = min(picture.shape[1], _PICTURE_SIDE), min(picture.shape[2], _PICTURE_SIDE)
-            self._writer.add_image(f"mask/{name}", F.adaptive_avg_pool2d(picture, size), step)
+            picture = F.adaptive_avg_pool2d(picture, size)
+            self._write(step, summary=summary.image(f"mask/{name}", picture, dataformats="CHW"))
 
     def hyperparameters(self, values: Mapping[str, Any], final: Mapping[str, float], step: int) -> None:
         """Unlike `add_hparams`, which starts a run of its own, this keeps them beside the curves."""
         plain = {key: value if isinstance(value, int | float) else str(value) for key, value in values.items()}
-        for summary in hparams(plain, {f"final/{name}": value for name, value in final.items()}):
-            self._writer._get_file_writer().add_summary(summary, step)
+        for part in summary.hparams(plain, {f"final/{name}": value for name, value in final.items()}):
+            self._write(step, summary=part)
         self.scalars("final", final, step)
 
-    def flush(self) -> None:
-        self._writer.flush()
-
     def close(self) -> None:
-        try:
-            self._writer.close()
-        except OSError as error:
-            for thread in threading.enumerate():
-                if getattr(thread, "exception", None) is error:
-                    thread.join()  # it is about to report the same error
-            raise
-        finally:
-            threading.excepthook = self._excepthook
+        self._records.close()
 
-    def _report_thread_error(self, failure: threading.ExceptHookArgs) -> None:
-        """The writer's thread prints a traceback for a full disk, which the next write raises here anyway."""
-        in_writer = type(failure.thread).__module__.startswith("tensorboard.")
-        if not (in_writer and isinstance(failure.exc_value, OSError)):
-            self._excepthook(failure)
+    def _write(self, step: int, **contents: Any) -> None:
+        self._records.write(Event(wall_time=time.time(), step=step, **contents).SerializeToString())
+        self._records.flush()
