@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -15,14 +16,16 @@ from maskconv.masks.channels import Group, channel_masks, find_groups
 from maskconv.masks.layers import Masks, listing, mask_of, target_layers, weight_of
 from maskconv.masks.patterns import CoupledChannels, NOfM, Pattern, Tiles, find_pattern
 from maskconv.masks.probe import Batches, Loss, Probe, cross_entropy, measuring, split_batch
-from maskconv.masks.scores import SCORES, Score
+from maskconv.masks.scores import SCORES, Needs, Score
 from maskconv.utils.arguments import check_count, check_share, look_up
 from maskconv.utils.distributed import shared_generator
+from maskconv.utils.transfer import read_together
 
 BudgetChoice = str | Mapping[str, float] | Budget
 PatternChoice = str | Pattern | Callable[[Tensor, float], Tensor]
 Ramp = Callable[[float], float]
 """Turns a final sparsity into the one for now."""
+Signals = dict[str, dict[str, Tensor]]
 
 
 class MaskWarning(UserWarning):
@@ -62,20 +65,8 @@ def make_masks(
         generator: A CPU generator that seeds random scores, by default the global one.
         iterations: Reach the sparsity in so many rounds, scoring anew in each. By default 100 for SynFlow, else 1.
     """
-    method = Method(
-        model,
-        sparsity,
-        score,
-        budget,
-        pattern,
-        exclude=exclude,
-        batches=batches,
-        loss=loss,
-        example_input=example_input,
-        generator=generator,
-        iterations=iterations,
-    )
-    return method.masks()
+    options = exclude, batches, loss, example_input, generator, iterations
+    return Method(model, sparsity, score, budget, pattern, *options).masks()
 
 
 def resolve(sparsity: float, score: Any, budget: Any, pattern: Any) -> tuple[float, Score, Budget, Pattern]:
@@ -123,7 +114,6 @@ class Method:
         score: str | Score = "magnitude",
         budget: BudgetChoice = "global",
         pattern: PatternChoice = "unstructured",
-        *,
         exclude: str | Iterable[str] = (),
         batches: Batches | None = None,
         loss: Loss | None = None,
@@ -133,12 +123,11 @@ class Method:
     ) -> None:
         self.sparsity, self.score, self.budget, self.pattern = resolve(sparsity, score, budget, pattern)
         self.model, self.example_input = model, example_input
-        temperature = scores.GRASP_TEMPERATURE if self.score is scores.grasp else 1.0
-        self.loss = partial(cross_entropy, temperature=temperature) if loss is None else loss
+        self.needs: Needs = getattr(self.score, "needs", Needs())
+        self.loss = partial(cross_entropy, temperature=self.needs.temperature) if loss is None else loss
         self.requests = scores.requests_of(self.score)
         self.from_data = [request for request in self.requests if request in scores.FROM_DATA]
-        default_iterations = 100 if self.score is scores.synflow else 1
-        self.iterations = check_count("iterations", default_iterations if iterations is None else iterations)
+        self.iterations = check_count("iterations", self.needs.iterations if iterations is None else iterations)
         if self.from_data and batches is None:
             raise ValueError(f"score={score!r} needs data. Pass batches, a few (input, target) pairs.")
         self.batches = list(batches) if self.from_data and isinstance(batches, Iterator) else batches
@@ -179,11 +168,9 @@ class Method:
     def masks(self, ramp: Ramp = float) -> Masks:
         """Masks for the model as it is now, at the sparsities that `ramp` makes of the final ones."""
         live = {name: mask for name, layer in self.layers.items() if (mask := mask_of(layer)) is not None}
-        for name, layer in self.layers.items():
-            weight = weight_of(layer).detach()
-            # The sum is the quick test: it is finite only if every term is.
-            if not weight.sum().isfinite() and not apply_mask(weight, live.get(name)).isfinite().all():
-                raise ValueError(f"Layer {name!r} has NaN or infinite weights. Load an earlier checkpoint.")
+        weights = {name: weight_of(layer).detach() for name, layer in self.layers.items()}
+        flags = {name: any_live(lambda x: ~x.isfinite(), weight, live.get(name)) for name, weight in weights.items()}
+        refuse(flags, "Layer {!r} has NaN or infinite weights. Load an earlier checkpoint.")
         with measuring(self.device):
             measure = self._prepare_measurements()
         for done in range(1, self.iterations + 1):
@@ -191,7 +178,10 @@ class Method:
                 signals = measure(live)
             if done == 1:
                 _warn_of_silent_layers(signals)
-            values = {name: self._score(name, live.get(name), signals) for name in self.layers}
+            values = {}
+            for name in self.layers:
+                values[name], flags[name] = self._score(name, live.get(name), signals)
+            refuse(flags, "The score of layer {!r} holds NaN. Check the score, and the batches and the loss.")
             del signals
             masks = self._select(values, ramp, geometric(done / self.iterations))
             live = {name: mask & live[name] if name in live else mask for name, mask in masks.items()}
@@ -210,7 +200,7 @@ class Method:
     def _list_misfits(self) -> str:
         return "".join(f"\n  {name!r}: {why}" for name, why in self.misfits.items())
 
-    def _prepare_measurements(self) -> Callable[[Masks], dict[str, dict[str, Tensor]]]:
+    def _prepare_measurements(self) -> Callable[[Masks], Signals]:
         """A function from the live weights to the derivatives that the score asks for, by kind and layer."""
         for_data = Probe(self.model, self.layers) if self.from_data else None
         for_flow = Probe(self.model, self.layers) if "flow" in self.requests else None
@@ -218,8 +208,8 @@ class Method:
             for_flow.linearise()
             example = for_flow.example(self._example())
 
-        def measure(live: Masks) -> dict[str, dict[str, Tensor]]:
-            signals: dict[str, dict[str, Tensor]] = {}
+        def measure(live: Masks) -> Signals:
+            signals: Signals = {}
             if for_data is not None:
                 for_data.narrow(live)
                 signals |= for_data.derivatives(self.from_data, self.batches or (), self.loss)
@@ -230,27 +220,26 @@ class Method:
 
         return measure
 
-    def _score(self, name: str, live: Tensor | None, signals: dict[str, dict[str, Tensor]]) -> Tensor:
+    def _score(self, name: str, live: Tensor | None, signals: Signals) -> tuple[Tensor, Tensor]:
+        """The layer's pooled scores, and whether a live weight's is NaN."""
         layer = self.layers[name]
         stored = weight_of(layer).detach()
-        may_write = self.score is not scores.magnitude  # a user's score could work in place
-        weight = apply_mask(stored.to(torch.promote_types(stored.dtype, torch.float32), copy=may_write), live)
+        weight = apply_mask(stored.to(torch.promote_types(stored.dtype, torch.float32), copy=self.needs.copy), live)
         available = {kind: values[name] for kind, values in signals.items()}
         weight = weight.to(available["flow"].device) if "flow" in available else weight
         offered = {"generator": self.generator, "layer": layer, "name": name, **available}
-        values = self.score(weight, **{request: offered[request] for request in self.requests})
+        score = partial(self.score, **{request: offered[request] for request in self.requests})
+        values = score(weight)
         if not isinstance(values, Tensor) or values.shape != weight.shape or values.is_complex():
             found = f"{values.dtype} of shape {tuple(values.shape)}" if isinstance(values, Tensor) else repr(values)
             raise ValueError(f"The score of layer {name!r} must be real with shape {tuple(weight.shape)}, not {found}.")
-        values = values.detach().to(weight.device, torch.float64 if values.dtype.itemsize == 8 else torch.float32)
+        # In two steps, as MPS gives wrong values where one `to` both moves and converts.
+        values = values.detach().to(weight.device).to(torch.float64 if values.dtype.itemsize == 8 else torch.float32)
         live = None if live is None else live.to(values.device)
-        if values.sum().isnan() and apply_mask(values, live).isnan().any():
-            raise ValueError(f"The score of layer {name!r} holds NaN. Check the score, and the batches and the loss.")
-        if self.score is scores.random and isinstance(self.pattern, Tiles):
-            # Means of many draws all lie near one half, so a global ranking would sort the layers by their tiles' size.
-            units = self.score(self.pattern.gather(values, layer), self.generator)
-            values = self.pattern.spread(units.to(values.device), layer)
-        return self.pattern.pool(values, live, layer)
+        has_nan = any_live(torch.isnan, values, live)
+        if self.needs.whole_units and isinstance(self.pattern, Tiles):
+            values = self.pattern.spread(score(self.pattern.gather(values, layer)).to(values.device), layer)
+        return self.pattern.pool(values, live, layer), has_nan
 
     def _select(self, values: dict[str, Tensor], outer: Ramp, inner: Ramp) -> Masks:
         answer = self.budget(values, inner(outer(self.sparsity)))
@@ -268,9 +257,23 @@ class Method:
         return masks
 
 
-def _warn_of_silent_layers(signals: dict[str, dict[str, Tensor]]) -> None:
+def any_live(is_bad: Callable[[Tensor], Tensor], values: Tensor, live: Tensor | None) -> Tensor:
+    """Whether `is_bad`, which passes all finite numbers, holds for a live value. It never waits for a device."""
+    if values.is_cpu and (finite := values.sum().isfinite()):  # the quick test: a sum is finite only if every term is
+        return ~finite
+    return is_bad(apply_mask(values, live)).any()
+
+
+def refuse(flags: Mapping[str, Tensor], message: str) -> None:
+    """Raise `message` with the name of the first layer whose flag is true, after one wait for all of them."""
+    for name in compress(flags, read_together(flags.values())):
+        raise ValueError(message.format(name))
+
+
+def _warn_of_silent_layers(signals: Signals) -> None:
     for kind, by_layer in signals.items():
-        if silent := [name for name, values in by_layer.items() if not values.any()]:
+        flags = read_together(values.any() for values in by_layer.values())
+        if silent := [name for name, flag in zip(by_layer, flags, strict=True) if not flag]:
             warnings.warn(
                 f"The {kind} is zero throughout {listing(silent)}, so the score cannot rank their weights. They are "
                 "unused, or behind a zeroed norm or a saturated gate. Exclude them, or choose another score.",

@@ -11,6 +11,7 @@ A score is a function from one layer's weight to a tensor of its shape. It gets 
 
 import inspect
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,18 +19,30 @@ from torch import Tensor
 Score = Callable[..., Tensor]
 
 FROM_DATA = ("gradient", "squared_gradient", "hessian_gradient")
-MEASURED = (*FROM_DATA, "flow")
-_AVAILABLE = (*MEASURED, "generator", "layer", "name")
-
-GRASP_TEMPERATURE = 200.0
-"""GraSP's authors divide the logits by this in their code, and so does its default loss here."""
+_AVAILABLE = (*FROM_DATA, "flow", "generator", "layer", "name")
 
 
+class Needs(NamedTuple):
+    """How a score is to be used, beyond what its parameters ask for. It decorates the score."""
+
+    iterations: int = 1  # unless the caller gives a number
+    temperature: float = 1.0  # divides the logits in the default loss
+    copy: bool = True  # of the weight, for a score that could work in place
+    whole_units: bool = False  # is called on a pattern's units, instead of being averaged over each
+
+    def __call__(self, score: Score) -> Score:
+        score.needs = self  # type: ignore[attr-defined]
+        return score
+
+
+@Needs(copy=False)
 def magnitude(weight: Tensor) -> Tensor:
     """Han et al. 2015."""
     return weight.abs()
 
 
+# Means of many draws all lie near one half, so a global ranking would sort the layers by their units' size.
+@Needs(whole_units=True)
 def random(weight: Tensor, generator: torch.Generator) -> Tensor:
     """Drawn on the CPU, so that a seed gives the same mask on every device."""
     return torch.rand(weight.shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -47,11 +60,13 @@ def snip(weight: Tensor, gradient: Tensor) -> Tensor:
     return (weight * gradient).abs()
 
 
+@Needs(temperature=200.0)  # as in its authors' code
 def grasp(weight: Tensor, hessian_gradient: Tensor) -> Tensor:
     """Wang et al. 2020, who remove the highest -w·Hg: the weights whose loss reduces the gradient's norm least."""
     return weight * hessian_gradient
 
 
+@Needs(iterations=100)
 def synflow(weight: Tensor, flow: Tensor) -> Tensor:
     """Tanaka et al. 2020: the summed strength of all paths through the weight."""
     return weight.abs() * flow.abs()

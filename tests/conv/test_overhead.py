@@ -29,3 +29,16 @@ def test_a_mask_adds_one_operation_to_each_pass(script, device):
 @pytest.mark.cuda
 def test_a_rigl_update_of_resnet50_waits_three_times(script):
     assert script.count_waits(torch.device("cuda")) == 3
+
+
+@pytest.mark.cuda
+def test_a_gradual_update_waits_no_more_often_for_more_layers(script):
+    def waits(blocks):
+        model = maskconv.convert(script.blocks()[: 3 * blocks]).cuda()
+        schedule = maskconv.make_schedule("gradual", model, script.sgd(model), sparsity=0.5, steps=10, every=1)
+        schedule.step()
+        with script.Waits() as waits:
+            schedule.step()
+        return waits.count
+
+    assert waits(2) == waits(8) > 0

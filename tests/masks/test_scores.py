@@ -9,6 +9,7 @@ from torch import nn
 
 import maskconv
 from maskconv import MaskWarning, make_masks
+from maskconv.masks.scores import Needs
 
 SHAPES = [(4, 2, 2), (3, 4, 2)]
 
@@ -147,3 +148,17 @@ def test_a_users_loss_and_a_layer_that_it_misses():
     with pytest.warns(MaskWarning, match="zero throughout 'aux'"):
         masks = make_masks(TwoHeads(), 0.5, "snip", batches=batches, loss=lambda out, y: F.mse_loss(out["main"], y))
     assert [int(mask.sum()) for mask in masks.values()] == [3, 1]
+
+
+def test_a_score_of_ones_own_gets_what_it_says_it_needs(model, batches):
+    calls = []
+
+    @Needs(iterations=3, temperature=200.0)
+    def like_grasp(weight, hessian_gradient, name):
+        calls.append(name)
+        return weight * hessian_gradient
+
+    masks = make_masks(model, 0.5, like_grasp, batches=batches)
+    assert calls == ["0", "2"] * 3
+    torch.testing.assert_close(masks, make_masks(model, 0.5, "grasp", batches=batches, iterations=3))
+    torch.testing.assert_close(*(scores_of(model, score, batches=batches) for score in (like_grasp, "grasp")))

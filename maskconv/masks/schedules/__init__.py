@@ -12,18 +12,6 @@ from maskconv.masks.schedules.regrowth import RigLSchedule, SETSchedule
 from maskconv.masks.scores import Score
 from maskconv.utils.arguments import look_up
 
-__all__ = [
-    "SCHEDULES",
-    "FixedSchedule",
-    "GradualSchedule",
-    "LotterySchedule",
-    "RigLSchedule",
-    "SETSchedule",
-    "Schedule",
-    "check_method",
-    "make_schedule",
-]
-
 SCHEDULES: dict[str, Callable[..., Schedule]] = {
     "fixed": FixedSchedule,
     "gradual": GradualSchedule,

@@ -122,12 +122,8 @@ class LotterySchedule(Schedule):
     def _take_snapshot(self) -> dict[str, Any]:
         modules = self.model.named_modules(remove_duplicate=False)
         masks = {f"{name}.mask".lstrip(".") for name, module in modules if isinstance(module, MaskedLayer)}
-        return _copy_to_cpu(
-            {
-                "model": {key: value for key, value in self.model.state_dict().items() if key not in masks},
-                "optimizers": [optimizer.state_dict()["state"] for optimizer in self.optimizers],
-            }
-        )
+        model = {key: value for key, value in self.model.state_dict().items() if key not in masks}
+        return _copy_to_cpu({"model": model, "optimizers": [each.state_dict()["state"] for each in self.optimizers]})
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"snapshot": self._snapshot}

@@ -13,7 +13,7 @@ from maskconv.conv import GradientRule, MaskedLayer
 from maskconv.conv.mask import apply_mask
 from maskconv.masks import scores
 from maskconv.masks.layers import listing
-from maskconv.masks.make import MaskWarning
+from maskconv.masks.make import MaskWarning, any_live, refuse
 from maskconv.masks.patterns import Pattern, Unstructured
 from maskconv.masks.ranking import keep_best
 from maskconv.masks.schedules.base import Optimizers, Schedule
@@ -88,10 +88,8 @@ class RegrowthSchedule(Schedule):
     def check_weights(self, names: Iterable[str]) -> None:
         """Raise ValueError if one of these layers has a live weight that cannot be ranked."""
         layers = {name: self.layers[name] for name in names}
-        flags = read_together(apply_mask(layer.weight.detach(), layer.mask).isnan().any() for layer in layers.values())
-        for name, has_nan in zip(layers, flags, strict=True):
-            if has_nan:
-                raise ValueError(f"Layer {name!r} has NaN weights. Load an earlier checkpoint.")
+        flags = {name: any_live(torch.isnan, layer.weight.detach(), layer.mask) for name, layer in layers.items()}
+        refuse(flags, "Layer {!r} has NaN weights. Load an earlier checkpoint.")
 
     @property
     def units(self) -> Unstructured:
@@ -141,8 +139,7 @@ class RigLSchedule(RegrowthSchedule):
     If the gradient of an update step overflows, the update waits for the next step.
     """
 
-    def prepare(self, generator: torch.Generator | None) -> None:
-        self._overdue = False
+    _overdue = False
 
     def update(self) -> None:
         if self._is_due(self.steps_done):
@@ -177,9 +174,8 @@ class RigLSchedule(RegrowthSchedule):
             for name, layer in self.trainable_layers().items()
         }
         sum_over_ranks(gradients.values())
-        peaks = dict(
-            zip(gradients, read_together(gradient.abs_().max() for gradient in gradients.values()), strict=True)
-        )
+        largest = read_together(gradient.abs_().max() for gradient in gradients.values())
+        peaks = dict(zip(gradients, largest, strict=True))
         if not all(map(math.isfinite, peaks.values())):
             return False
         if unseen := [name for name in gradients if name not in recorded and peaks[name] == 0]:
@@ -189,15 +185,10 @@ class RigLSchedule(RegrowthSchedule):
                 MaskWarning,
                 stacklevel=4,
             )
-        self.check_weights(name for name in gradients if peaks[name] > 0)
+        moving = {name: self.units.gather(gradients[name], self.layers[name]) for name in peaks if peaks[name] > 0}
+        self.check_weights(moving)
         share = self.drop / 2 * (1 + math.cos(math.pi * self.steps_done / self.end_step))
-        self.apply(
-            {
-                name: self.trade(name, share, self.units.gather(gradient, self.layers[name]))
-                for name, gradient in gradients.items()
-                if peaks[name] > 0
-            }
-        )
+        self.apply({name: self.trade(name, share, promise) for name, promise in moving.items()})
         return True
 
     def state_dict(self) -> dict[str, Any]:
