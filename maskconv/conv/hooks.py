@@ -1,8 +1,9 @@
 """Changing weights and gradients around an optimizer's step, with no change to the training loop."""
 
+import functools
 import inspect
-import traceback
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -47,6 +48,7 @@ def attach(optimizer: Optimizer, before: Hook | None = None, after: Hook | None 
     for name, hook in (("before", before), ("after", after)):
         if hook is not None and not callable(hook):
             raise TypeError(f"{name} must be a function without arguments, not {type(hook).__name__}.")
+    open_steps = _open_steps(optimizer)
 
     @torch.no_grad()
     def run_before() -> None:
@@ -54,20 +56,25 @@ def attach(optimizer: Optimizer, before: Hook | None = None, after: Hook | None 
             _unscale(optimizer)
             before()
 
+    def with_before(closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        run_before()
+        return loss
+
     def pre_hook(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        if _is_inner_step(optimizer):
+        if len(open_steps) > 1:
             return None
         # A closure runs the backward pass inside the step, so there are no gradients yet. args[0] is the optimizer.
         if callable(kwargs.get("closure")):
-            return args, kwargs | {"closure": _followed_by(kwargs["closure"], run_before)}
+            return args, kwargs | {"closure": lambda: with_before(kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
-            return (args[0], _followed_by(args[1], run_before), *args[2:]), kwargs
+            return (args[0], lambda: with_before(args[1]), *args[2:]), kwargs
         run_before()
         return None
 
     @torch.no_grad()
     def post_hook(*_: Any) -> None:
-        if after is not None and not _is_inner_step(optimizer) and not _overflowed(optimizer):
+        if after is not None and not open_steps and not _overflowed(optimizer):
             after()
 
     return StepHooks(optimizer.register_step_pre_hook(pre_hook), optimizer.register_step_post_hook(post_hook))
@@ -120,15 +127,6 @@ def _unwrapped(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
-def _followed_by(closure: Callable[[], Any], hook: Hook) -> Callable[[], Any]:
-    def both() -> Any:
-        loss = closure()
-        hook()
-        return loss
-
-    return both
-
-
 def _overflowed(optimizer: Optimizer) -> bool:
     """A scaler calls a fused optimizer even after an overflow, and leaves `found_inf` and `grad_scale` on it."""
     return bool(getattr(optimizer, "found_inf", False))
@@ -144,12 +142,18 @@ def _unscale(optimizer: Any) -> None:
         optimizer.grad_scale = None
 
 
-def _is_inner_step(optimizer: Optimizer) -> bool:
-    """Whether this is a subclass's call of `super().step()`, around which torch runs the hooks a second time."""
-    steps = {vars(cls)["step"] for cls in type(optimizer).__mro__ if hasattr(vars(cls).get("step"), "hooked")}
-    if len(steps) < 2:
-        return False
-    # The stack is read because a counter of open steps would stay raised after an exception.
-    wrappers = {step.__code__ for step in steps}
-    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code in wrappers]
-    return sum(frame.f_locals.get("self") is optimizer for frame in frames) > 1
+def _open_steps(optimizer: Any) -> list[None]:
+    """An entry for each step under way, if the class overrides a step: torch runs the hooks around `super()`'s too."""
+    steps = {inspect.unwrap(cls.step) for cls in type(optimizer).__mro__ if issubclass(cls, Optimizer)}
+    if len(steps - {Optimizer.step}) > 1 and not hasattr(optimizer, "_open_steps"):
+        step, optimizer._open_steps = optimizer.step, []
+
+        @functools.wraps(getattr(step, "__func__", step))
+        def step_afresh(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            optimizer._open_steps.clear()  # an exception leaves its steps open
+            return step(*args, **kwargs)
+
+        optimizer.step = MethodType(step_afresh, optimizer)
+        optimizer.register_step_pre_hook(lambda *_: optimizer._open_steps.append(None))
+        optimizer.register_step_post_hook(lambda *_: optimizer._open_steps.pop())
+    return getattr(optimizer, "_open_steps", [])

@@ -133,3 +133,27 @@ def test_misuse_is_named(call, message):
     model = nn.Conv1d(1, 1, 1)
     with pytest.raises((TypeError, ValueError), match=message):
         call(model, torch.optim.SGD(model.parameters()))
+
+
+@pytest.mark.parametrize("scheduler_first", [False, True])
+@pytest.mark.parametrize("inner_steps", [0, 1, 2])
+def test_a_subclass_keeps_its_hooks_after_an_exception_and_beside_a_scheduler(inner_steps, scheduler_first):
+    class Subclass(torch.optim.SGD):
+        def step(self, fail=False):
+            if fail:
+                raise InterruptedError
+            for _ in range(inner_steps):
+                super().step()
+            events.append("step")
+
+    parameters, events = [nn.Parameter(torch.ones(1))], []
+    torch.optim.SGD(parameters)
+    optimizer = Subclass(parameters)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1) if scheduler_first else None
+    maskconv.attach(optimizer, lambda: events.append("before"), lambda: events.append("after"))
+    scheduler = scheduler or torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    with pytest.raises(InterruptedError):
+        optimizer.step(fail=True)
+    optimizer.step()
+    scheduler.step()
+    assert events == ["before", "before", "step", "after"]
