@@ -77,17 +77,9 @@ class MaskedLayer(nn.Module):
             self.mask = self.mask.bool()  # `Module.type` casts every buffer
         return self
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Take the checkpoint's mask if it has one, and keep the present one if not."""
+        *_, missing_keys, _, error_msgs = args
         key = prefix + "mask"
         if key in state_dict:
             try:
@@ -97,9 +89,7 @@ class MaskedLayer(nn.Module):
                 del state_dict[key]
             else:
                 state_dict[key] = state_dict[key].bool().expand_as(self.weight).clone()
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        super()._load_from_state_dict(state_dict, prefix, *args)
         if key in missing_keys:
             missing_keys.remove(key)
 

@@ -7,7 +7,8 @@ import torch.fx
 from torch import Tensor, nn
 
 from maskconv.conv.function import is_accelerated
-from maskconv.kernels import batch_norm, has_tangents, is_eager
+from maskconv.kernels import batch_norm
+from maskconv.utils.private import has_tangents, is_eager
 
 
 class FastBatchNorm2d(nn.BatchNorm2d):

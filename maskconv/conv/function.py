@@ -11,6 +11,7 @@ from torch import Tensor
 from maskconv import kernels
 from maskconv.conv.mask import apply_mask
 from maskconv.kernels import Geometry, Gradients, Needed, Plan, dense
+from maskconv.utils.private import has_tangents, is_eager, is_exporting, is_transformed
 
 GradientRule = Callable[[Tensor, Tensor], Tensor]
 """`rule(gradient, weight)`: rewrites the stock weight gradient. The mask is applied to what it returns."""
@@ -101,9 +102,7 @@ def _planned_backward(
     grad_output: Tensor, input: Tensor, weight: Tensor, mask: Tensor | None, settings: Settings, needed: Needed
 ) -> Gradients | None:
     """None where the plan cannot serve, as when the backward pass is itself to be differentiated."""
-    if settings.plan is None or torch.is_grad_enabled() or not kernels.is_eager(grad_output, input, weight):
-        return None
-    if kernels.has_tangents():
+    if settings.plan is None or torch.is_grad_enabled() or has_tangents() or not is_eager(grad_output, input, weight):
         return None
     # A rule gets the whole gradient, with the pruned positions that a plan skips.
     for_rule = needed[1] and settings.gradient_rule is not None
@@ -176,24 +175,18 @@ class LeanMaskedConvolution(torch.autograd.Function):
 def run(input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, settings: Settings) -> Tensor:
     """Apply the Function in the form that the caller's mode can take."""
     is_compiling = torch.compiler.is_compiling()
-    if torch.jit.is_tracing() or (is_compiling and _is_exporting()):
+    if torch.jit.is_tracing() or (is_compiling and is_exporting()):
         # An exported graph cannot hold a Python backward; autograd derives the same one from the expression.
         return MaskedConvolution.forward(input, weight, bias, mask, settings)
     if is_compiling:
         return MaskedConvolution.apply(input, weight, bias, mask, settings)
     if mask is not None and (plan := kernels.plan(input, weight, bias, mask, settings.geometry, settings.kernel)):
         settings = replace(settings, plan=plan)
-    elif settings.gradient_rule is None and settings.weight_transform is None and not kernels.is_transformed():
+    elif settings.gradient_rule is None and settings.weight_transform is None and not is_transformed():
         return LeanMaskedConvolution.apply(input, weight, bias, mask, settings)
-    if not (torch.is_grad_enabled() or kernels.has_tangents()):
+    if not (torch.is_grad_enabled() or has_tangents()):
         return MaskedConvolution.forward(input, weight, bias, mask, settings)
     return MaskedConvolutionWithJvp.apply(input, weight, bias, mask, settings)
-
-
-def _is_exporting() -> bool:
-    """In torch 2.9, `is_exporting()` is true under `torch.compile` too. The flag behind it is right."""
-    flag = getattr(torch.compiler, "_is_exporting_flag", None)
-    return torch.compiler.is_exporting() if flag is None else flag
 
 
 def is_accelerated(output: Tensor) -> bool:

@@ -1,8 +1,10 @@
 """Masked counterparts of `torch.nn.functional`'s convolutions."""
 
+import functools
+import inspect
 import operator
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +13,11 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from maskconv.conv.function import GradientRule, Settings, WeightTransform, run
 from maskconv.conv.mask import as_mask
-from maskconv.kernels import Geometry, check_kernel, is_eager
+from maskconv.kernels import Geometry, check_kernel
+from maskconv.utils.private import is_eager
 
 Size = int | Sequence[int]
+P = ParamSpec("P")
 _bool_masks = WeakTensorKeyDictionary()
 
 
@@ -144,45 +148,52 @@ def _run_complex(input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tenso
     return torch.complex(real - imaginary, summed - real - imaginary)
 
 
-class _Convolution(Protocol):
-    def __call__(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Size = 1,
-        padding: Size | str = 0,
-        dilation: Size = 1,
-        groups: int = 1,
-        mask: Tensor | None = None,
-        *,
-        gradient_rule: GradientRule | None = None,
-        weight_transform: WeightTransform | None = None,
-        kernel: str = "auto",
-    ) -> Tensor: ...
+def _masked_conv(
+    dims: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+    mask: Tensor | None = None,
+    *,
+    gradient_rule: GradientRule | None = None,
+    weight_transform: WeightTransform | None = None,
+    kernel: str = "auto",
+) -> Tensor:
+    sizes, kernel = (stride, padding, dilation, groups), _for_a_function(kernel, weight)
+    return convolve(dims, input, weight, bias, *sizes, mask, None, gradient_rule, weight_transform, kernel)
 
 
-class _TransposedConvolution(Protocol):
-    def __call__(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Size = 1,
-        padding: Size = 0,
-        output_padding: Size = 0,
-        groups: int = 1,
-        dilation: Size = 1,
-        mask: Tensor | None = None,
-        *,
-        gradient_rule: GradientRule | None = None,
-        weight_transform: WeightTransform | None = None,
-        kernel: str = "auto",
-    ) -> Tensor: ...
+def _masked_conv_transpose(
+    dims: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    groups: int = 1,
+    dilation: Size = 1,
+    mask: Tensor | None = None,
+    *,
+    gradient_rule: GradientRule | None = None,
+    weight_transform: WeightTransform | None = None,
+    kernel: str = "auto",
+) -> Tensor:
+    sizes, kernel = (stride, padding, dilation, groups), _for_a_function(kernel, weight)
+    return convolve(dims, input, weight, bias, *sizes, mask, output_padding, gradient_rule, weight_transform, kernel)
 
 
-def _name(function: object, stock_name: str) -> None:
-    function.__name__ = function.__qualname__ = f"masked_{stock_name}"  # type: ignore[attr-defined]
+def _with_dims(form: Callable[Concatenate[int, P], Tensor], dims: int) -> Callable[P, Tensor]:
+    def function(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        return form(dims, *args, **kwargs)
+
+    stock_name = f"{form.__name__.removeprefix('_masked_')}{dims}d"
+    function.__name__ = function.__qualname__ = f"masked_{stock_name}"
+    function.__signature__ = inspect.signature(functools.partial(form, dims))  # type: ignore[attr-defined]
     function.__doc__ = f"""`torch.nn.functional.{stock_name}` with the weight `where(mask, weight, 0)`.
 
     `mask` is bool or 0/1 and broadcasts to the weight. The weight gradient is exactly zero where it is false.
@@ -190,58 +201,12 @@ def _name(function: object, stock_name: str) -> None:
     `weight_transform(weight)` gives the weight of the forward pass, with a straight-through gradient.
     `kernel` is "auto", "dense", "compact" or "sparse". Its plan is kept while the same `mask` is passed again.
     """
-
-
-def _convolution(dims: int) -> _Convolution:
-    def function(
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Size = 1,
-        padding: Size | str = 0,
-        dilation: Size = 1,
-        groups: int = 1,
-        mask: Tensor | None = None,
-        *,
-        gradient_rule: GradientRule | None = None,
-        weight_transform: WeightTransform | None = None,
-        kernel: str = "auto",
-    ) -> Tensor:
-        sizes, kernel = (stride, padding, dilation, groups), _for_a_function(kernel, weight)
-        return convolve(dims, input, weight, bias, *sizes, mask, None, gradient_rule, weight_transform, kernel)
-
-    _name(function, f"conv{dims}d")
     return function
 
 
-def _transposed_convolution(dims: int) -> _TransposedConvolution:
-    def function(
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Size = 1,
-        padding: Size = 0,
-        output_padding: Size = 0,
-        groups: int = 1,
-        dilation: Size = 1,
-        mask: Tensor | None = None,
-        *,
-        gradient_rule: GradientRule | None = None,
-        weight_transform: WeightTransform | None = None,
-        kernel: str = "auto",
-    ) -> Tensor:
-        sizes, kernel = (stride, padding, dilation, groups), _for_a_function(kernel, weight)
-        return convolve(
-            dims, input, weight, bias, *sizes, mask, output_padding, gradient_rule, weight_transform, kernel
-        )
-
-    _name(function, f"conv_transpose{dims}d")
-    return function
-
-
-masked_conv1d = _convolution(1)
-masked_conv2d = _convolution(2)
-masked_conv3d = _convolution(3)
-masked_conv_transpose1d = _transposed_convolution(1)
-masked_conv_transpose2d = _transposed_convolution(2)
-masked_conv_transpose3d = _transposed_convolution(3)
+masked_conv1d = _with_dims(_masked_conv, 1)
+masked_conv2d = _with_dims(_masked_conv, 2)
+masked_conv3d = _with_dims(_masked_conv, 3)
+masked_conv_transpose1d = _with_dims(_masked_conv_transpose, 1)
+masked_conv_transpose2d = _with_dims(_masked_conv_transpose, 2)
+masked_conv_transpose3d = _with_dims(_masked_conv_transpose, 3)

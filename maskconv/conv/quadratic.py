@@ -1,5 +1,6 @@
 """A second-order (Volterra) convolution."""
 
+import inspect
 import math
 from typing import Any
 
@@ -46,16 +47,7 @@ class QuadraticConv2d(MaskedConv2d):
                 f"from_conv takes a plain nn.Conv2d or MaskedConv2d, without a parametrization or weight hook, and "
                 f"cannot keep the behaviour of this {type(conv).__name__}. Build the layer and copy the weights."
             )
-        names = [
-            "in_channels",
-            "out_channels",
-            "kernel_size",
-            "stride",
-            "padding",
-            "dilation",
-            "groups",
-            "padding_mode",
-        ]
+        names = [name for name in inspect.signature(nn.Conv2d).parameters if name not in ("bias", "device", "dtype")]
         if isinstance(conv, MaskedLayer):
             names += ["gradient_rule", "weight_transform", "kernel"]
         layer = cls(**{name: getattr(conv, name) for name in names}, device="meta", dtype=conv.weight.dtype)

@@ -1,28 +1,18 @@
 """Ways to compute one masked convolution, and the choice between them."""
 
 from maskconv.kernels.geometry import Geometry
-from maskconv.kernels.interface import (
-    KERNELS,
-    Gradients,
-    Needed,
-    Plan,
-    check_kernel,
-    has_tangents,
-    is_eager,
-    is_transformed,
-)
-from maskconv.kernels.planner import last_kernel, plan
+from maskconv.kernels.interface import Call, Gradients, Kernel, Needed, Plan
+from maskconv.kernels.planner import KERNELS, check_kernel, last_kernel, plan
 
 __all__ = [
     "KERNELS",
+    "Call",
     "Geometry",
     "Gradients",
+    "Kernel",
     "Needed",
     "Plan",
     "check_kernel",
-    "has_tangents",
-    "is_eager",
-    "is_transformed",
     "last_kernel",
     "plan",
 ]

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maskconv.kernels import layout
 from maskconv.kernels.cpu.machine import LANES, STREAMED_BYTES
+from maskconv.kernels.geometry import is_channels_last
 
 SMALLEST = 1 << 17  # elements, below which the stock kernel is as fast
 
@@ -19,7 +19,7 @@ def supports(input: Tensor) -> bool:
         and input.numel() >= SMALLEST
         and input.dim() == 4
         and input.numel() > input.shape[1]
-        and (input.is_contiguous() or layout.is_channels_last(input))
+        and (input.is_contiguous() or is_channels_last(input))
     )
 
 

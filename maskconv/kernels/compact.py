@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskconv.kernels import dense, layout
-from maskconv.kernels.geometry import Geometry, Shape
-from maskconv.kernels.interface import Gradients, Needed
+from maskconv.kernels import costs, dense
+from maskconv.kernels.geometry import Geometry, Shape, is_channels_last
+from maskconv.kernels.interface import Call, Gradients, Kernel, Needed
+from maskconv.utils.private import stock_format
 
 
 class LivePart(NamedTuple):
@@ -27,8 +28,12 @@ class LivePart(NamedTuple):
         return self.rows.size, self.columns.shape[1], *(taps.stop - taps.start for taps in self.taps)
 
 
-def live_part(mask: np.ndarray, geometry: Geometry, useful: tuple[tuple[bool, ...], ...]) -> LivePart:
-    """The least that a dense kernel must compute. It is never empty. `useful` is the geometry's `useful_taps`."""
+def live_part(call: Call) -> LivePart:
+    """The least that a dense kernel must compute. It is never empty."""
+    mask, geometry = call.mask, call.geometry
+    useful = geometry.useful_taps(call.input.shape, mask.shape)
+    if (key := (LivePart, mask.shape, geometry, useful)) in call.kept:
+        return call.kept[key]
     taps = [slice(0, size) for size in mask.shape[2:]]
     if not geometry.transposed:
         used: Any = mask.any(0).any(0) & functools.reduce(np.logical_and.outer, map(np.array, useful))
@@ -38,7 +43,8 @@ def live_part(mask: np.ndarray, geometry: Geometry, useful: tuple[tuple[bool, ..
     box: Any = mask[index].reshape(geometry.groups, len(mask) // geometry.groups, mask.shape[1], -1)
     rows, columns = box.any((2, 3)), box.any(1).any(2)
     groups = np.flatnonzero(rows.any(1)) if rows.any() else np.zeros(1, np.int64)
-    return LivePart(groups, _equally_many(rows[groups]), _equally_many(columns[groups]), tuple(taps))
+    call.kept[key] = LivePart(groups, _equally_many(rows[groups]), _equally_many(columns[groups]), tuple(taps))
+    return call.kept[key]
 
 
 def _equally_many(live: np.ndarray) -> np.ndarray:
@@ -49,14 +55,11 @@ def _equally_many(live: np.ndarray) -> np.ndarray:
 
 
 class CompactPlan:
-    name = "compact"
-
-    def __init__(
-        self, mask: np.ndarray, part: LivePart, geometry: Geometry, input_shape: Shape, device: torch.device
-    ) -> None:
+    def __init__(self, call: Call) -> None:
+        mask, part, geometry, device = call.mask, live_part(call), call.geometry, call.input.device
         self._geometry = geometry
         self._taps: Any = (..., *part.taps)
-        self._output_shape = geometry.output_shape(input_shape, mask.shape)[1:]
+        self._output_shape = geometry.output_shape(call.input.shape, mask.shape)[1:]
 
         def index(values: np.ndarray, size: int) -> Tensor | None:
             return None if values.size == size else torch.tensor(values.ravel(), device=device)
@@ -70,13 +73,13 @@ class CompactPlan:
         self._weights = None if sides == (None, None) else tuple(torch.tensor(pair, device=device) for pair in pairs)
         live = mask[(*pairs, *part.taps)]
         self._mask = None if live.all() else torch.tensor(np.ascontiguousarray(live), device=device)
-        padding, self._margins = _padding_for(part.taps, geometry, input_shape, self._output_shape)
+        padding, self._margins = _padding_for(part.taps, geometry, call.input.shape, self._output_shape)
         self._live_geometry = geometry._replace(padding=padding, groups=len(part.groups))
 
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         if _may_hide_nan(input):
             return None
-        memory_format = layout.stock_format(input, weight, self._geometry)
+        memory_format = stock_format(input, weight, self._geometry)
         whole = self._outputs is None
         live_input, live_weight = self._live_input(input), self._live_weight(weight, memory_format)
         output = dense.forward(live_input, live_weight, bias if whole else None, self._live_geometry)
@@ -86,7 +89,7 @@ class CompactPlan:
     def backward(self, grad_output: Tensor, input: Tensor, weight: Tensor, needed: Needed) -> Gradients | None:
         if _may_hide_nan(grad_output):
             return None
-        memory_format = layout.stock_format(input, weight, self._geometry)
+        memory_format = stock_format(input, weight, self._geometry)
         grad_input, grad_live, _ = dense.backward(
             _select(grad_output, self._outputs),
             self._live_input(input),
@@ -142,7 +145,7 @@ def _may_hide_nan(tensor: Tensor) -> bool:
 def _select(tensor: Tensor, channels: Tensor | None) -> Tensor:
     if channels is None:
         return tensor
-    if not layout.is_channels_last(tensor):
+    if not is_channels_last(tensor):
         return tensor.index_select(1, channels)
     pixels = tensor.movedim(1, -1)
     return pixels.gather(-1, channels.expand(*pixels.shape[:-1], -1)).movedim(-1, 1)
@@ -152,9 +155,31 @@ def _spread(tensor: Tensor, channels: Tensor | None, count: int, memory_format: 
     """The inverse of `_select`, with zeros in the other channels."""
     if channels is None:
         return tensor.to(memory_format=memory_format).contiguous(memory_format=memory_format)
-    result = layout.empty((len(tensor), count, *tensor.shape[2:]), tensor, memory_format).zero_()
+    shape = len(tensor), count, *tensor.shape[2:]
+    result = torch.empty(shape, dtype=tensor.dtype, device=tensor.device, memory_format=memory_format).zero_()
     if memory_format == torch.contiguous_format:
         return result.index_copy_(1, channels, tensor)
     pixels = tensor.movedim(1, -1)
     result.movedim(1, -1).scatter_(-1, channels.expand(pixels.shape), pixels)
     return result
+
+
+def _cost(call: Call) -> float:
+    mask, part, geometry = call.mask, live_part(call), call.geometry
+    sizes = call.input.numel(), math.prod(geometry.output_shape(call.input.shape, mask.shape))
+    shares = part.columns.size / (mask.shape[1] * geometry.groups), part.rows.size / len(mask)
+    kept = list(zip(sizes, shares[::-1] if geometry.transposed else shares, strict=True))
+    live, cropped = math.prod(part.shape), part.shape[2:] != mask.shape[2:]
+    work = {
+        "dense product": dense.work(call)["dense product"] * live / mask.size,
+        "dense element": sum(size * share for size, share in kept),
+        "dense weight": live,
+        "compact element": sum(size * (1 + share) / 2 for size, share in kept if share < 1) + cropped * sizes[0] / 2,
+        "compact check": sum(sizes),
+        "compact weight": live + mask.size / 16,
+        "compact call": 1,
+    }
+    return costs.nanoseconds(work, call.input)
+
+
+KERNEL = Kernel(lambda input: True, _cost, CompactPlan)

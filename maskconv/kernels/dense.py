@@ -1,12 +1,16 @@
 """The vendor's dense kernels: the reference, for every shape, dtype and device."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from maskconv.kernels.costs import Work, nanoseconds
+from maskconv.kernels.cpu.machine import LANES
 from maskconv.kernels.geometry import Geometry
-from maskconv.kernels.interface import Gradients, Needed, has_tangents, is_eager
+from maskconv.kernels.interface import Call, Gradients, Kernel, Needed
+from maskconv.utils.private import has_tangents, is_eager
 
 _BITS = {
     torch.float64: torch.int64,
@@ -17,6 +21,7 @@ _BITS = {
 _convolution_backward = torch.ops.aten.convolution_backward.default
 _relu_backward = torch.ops.aten.threshold_backward.default
 _FEWEST_FOR_BITS = 4096
+_MARGIN = 0.9  # of the dense time, which another kernel must beat, because the model is rough
 _CPU_ZEROS = {dtype: torch.zeros((), dtype=dtype, device="cpu") for dtype in _BITS}
 
 
@@ -69,3 +74,20 @@ def _only_values_matter(values: Tensor, mask: Tensor) -> bool:
         and not (values.requires_grad and torch.is_grad_enabled())
         and not has_tangents()
     )
+
+
+def work(call: Call) -> Work:
+    input_shape, weight_shape, geometry = call.input.shape, call.mask.shape, call.geometry
+    output_shape = geometry.output_shape(input_shape, weight_shape)
+    positions = input_shape[0] * math.prod((input_shape if geometry.transposed else output_shape)[2:])
+    # Each group fills whole registers, except that depthwise layers have kernels of their own.
+    rows = weight_shape[0] // geometry.groups
+    filled = 1 if rows == 1 else rows / (math.ceil(rows / LANES) * LANES)
+    return {
+        "dense product": positions * math.prod(weight_shape) / LANES / filled,
+        "dense element": (math.prod(input_shape) + math.prod(output_shape)) * (0.5 if rows == 1 else 1),
+        "dense weight": math.prod(weight_shape),
+    }
+
+
+KERNEL = Kernel(lambda input: True, lambda call: nanoseconds(work(call), call.input) * _MARGIN, lambda call: None)

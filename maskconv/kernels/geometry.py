@@ -1,8 +1,14 @@
-"""The settings of a convolution that its tensors' shapes do not show."""
+"""The settings and the layout of a convolution, which its tensors' shapes do not show."""
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 Shape = tuple[int, ...]
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return tensor.movedim(1, -1).is_contiguous()
 
 
 class Geometry(NamedTuple):

@@ -1,11 +1,12 @@
 """What a kernel is."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
-import torch
-from torch import Tensor, nn
+import numpy as np
+from torch import Tensor
 
-KERNELS = ("auto", "dense", "compact", "sparse")
+from maskconv.kernels.geometry import Geometry
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 """Of the input, the weight and the bias; None for those that are not needed."""
@@ -20,43 +21,23 @@ class Plan(Protocol):
     method may return None, which leaves the call to the dense kernel: skipping work would hide an inf or a NaN.
     """
 
-    name: str
-
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None: ...
 
     def backward(self, grad_output: Tensor, input: Tensor, weight: Tensor, needed: Needed) -> Gradients | None: ...
 
 
-def check_kernel(kernel: str) -> str:
-    if kernel not in KERNELS:
-        raise ValueError(f"Unknown kernel {kernel!r}. Use one of {', '.join(KERNELS)}.")
-    return kernel
+class Call(NamedTuple):
+    """A valid convolution of eager tensors. What is made for it serves all with that shape, layout and dtype."""
+
+    input: Tensor
+    mask: np.ndarray  # of the weight's shape
+    geometry: Geometry
+    kept: dict[tuple[object, ...], Any]  # for what kernels want to use again, until the mask changes
 
 
-def is_eager(*tensors: Tensor | None) -> bool:
-    """Whether these are ordinary tensors with values, and nothing is tracing or transforming the operations on them."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    if torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
-        return False
-    return all(tensor is None or _is_ordinary(tensor) for tensor in tensors)
+class Kernel(NamedTuple):
+    """An entry of `KERNELS`. Where it does not support the input, or its plan is None, the dense kernel runs."""
 
-
-def has_tangents() -> bool:
-    """Whether forward-mode derivatives are being taken, which only torch's own operations carry."""
-    return torch.autograd.forward_ad._current_level >= 0
-
-
-def is_transformed() -> bool:
-    """Whether this runs under `torch.func` or forward-mode differentiation."""
-    return torch._C._are_functorch_transforms_active() or has_tangents()
-
-
-def _is_ordinary(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.layout == torch.strided
-        and torch._C._has_storage(tensor)
-        and not (tensor.is_meta or tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    )
+    supports: Callable[[Tensor], bool]
+    cost: Callable[[Call], float]  # nanoseconds for a training step; `auto` takes the lowest, and the first of equals
+    plan: Callable[[Call], Plan | None]

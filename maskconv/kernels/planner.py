@@ -12,11 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maskconv.kernels import costs, sparse
-from maskconv.kernels.compact import CompactPlan, LivePart, live_part
+from maskconv.kernels import compact, costs, dense, sparse
 from maskconv.kernels.geometry import Geometry, Shape
-from maskconv.kernels.interface import Plan, is_eager
+from maskconv.kernels.interface import Call, Kernel, Plan
+from maskconv.utils.private import is_eager, stamp
 from maskconv.utils.transfer import move_together
+
+KERNELS: dict[str, Kernel] = {"dense": dense.KERNEL, "compact": compact.KERNEL, "sparse": sparse.KERNEL}
 
 _REMEMBERED_CALLS = 32  # for each mask; images of ever new sizes must not fill the memory
 
@@ -27,16 +29,15 @@ class _Plans:
     def __init__(self, mask: Tensor, on_host: Tensor) -> None:
         key, registry = id(mask), _plans
         self.mask = weakref.ref(mask, lambda _: registry.pop(key, None))
-        self.stamp = _stamp(mask)
+        self.stamp = stamp(mask)
         host = on_host.numpy()
         self._bytes = bytearray(host.ravel("K"))
         self._layout = mask.device, on_host.shape, on_host.stride()
         # The same bytes as an array, unless the mask has gaps or is broadcast.
         whole = torch.empty_like(on_host, device="meta").stride() == on_host.stride()
         self._values = np.ndarray(host.shape, bool, self._bytes, 0, host.strides) if whole else host.copy()
-        self._by_call: OrderedDict[tuple[object, ...], Plan | None] = OrderedDict()
-        self._sparse: dict[tuple[object, ...], Plan] = {}
-        self._parts: dict[tuple[object, ...], LivePart] = {}
+        self._by_call: OrderedDict[tuple[object, ...], tuple[str, Plan | None]] = OrderedDict()
+        self._kept: dict[tuple[object, ...], object] = {}
         self.last_kernel = "dense"
 
     def describes(self, mask: Tensor, on_host: Tensor) -> bool:
@@ -48,27 +49,29 @@ class _Plans:
         if key not in self._by_call:
             if _is_capturing(input):
                 return None
+            call = Call(input, np.broadcast_to(self._values, weight.shape), geometry, self._kept)
             with torch.inference_mode(False):
-                self._by_call[key] = self._make(input, weight, geometry, kernel)
+                self._by_call[key] = _choose(call, kernel)
             if len(self._by_call) > _REMEMBERED_CALLS:
                 self._by_call.popitem(last=False)
-        return self._by_call[key]
+        self.last_kernel, chosen = self._by_call[key]
+        return chosen
 
-    def _make(self, input: Tensor, weight: Tensor, geometry: Geometry, kernel: str) -> Plan | None:
-        mask = np.broadcast_to(self._values, weight.shape)
-        useful = geometry.useful_taps(tuple(input.shape), mask.shape)
-        if (key := (mask.shape, geometry, useful)) not in self._parts:
-            self._parts[key] = live_part(mask, geometry, useful)
-        if kernel == "auto":
-            kernel = costs.cheapest(mask, self._parts[key], geometry, input)
-        if kernel == "compact":
-            return CompactPlan(mask, self._parts[key], geometry, tuple(input.shape), input.device)
-        if kernel == "sparse" and sparse.supports(input):
-            return self._sparse.setdefault((weight.shape, geometry), sparse.SparsePlan(mask, geometry))
-        return None
+
+def _choose(call: Call, name: str) -> tuple[str, Plan | None]:
+    able = {each: kernel for each, kernel in KERNELS.items() if kernel.supports(call.input)}
+    if name == "auto":
+        name = min(able, key=lambda each: able[each].cost(call))
+    return name, able[name].plan(call) if name in able else None
 
 
 _plans: dict[int, _Plans] = {}  # by the mask's id, which is ten times as quick to look up as a weak key
+
+
+def check_kernel(kernel: str) -> str:
+    if kernel not in ("auto", *KERNELS):
+        raise ValueError(f"Unknown kernel {kernel!r}. Use one of auto, {', '.join(KERNELS)}.")
+    return kernel
 
 
 def plan(
@@ -79,11 +82,11 @@ def plan(
     is_dense = kernel == "dense" or (kernel == "auto" and costs.is_small(input, weight))
     if not is_dense and _may_skip_work(input, weight, bias, mask) and _is_valid(input, weight, bias, geometry):
         # On a CPU, comparing costs little and also notices writes through `.data` or NumPy, which leave no stamp.
-        if plans is None or mask.is_cpu or plans.stamp != _stamp(mask):
+        if plans is None or mask.is_cpu or plans.stamp != stamp(mask):
             plans = None if _is_capturing(input) else _read(mask)  # reading would break the capture
         chosen = None if plans is None else plans.get(input, weight, geometry, kernel)
-    if plans is not None:
-        plans.last_kernel = "dense" if chosen is None else chosen.name
+    if plans is not None and chosen is None:
+        plans.last_kernel = "dense"
     return chosen
 
 
@@ -93,11 +96,11 @@ def _read(mask: Tensor) -> _Plans:
     if not mask.is_cpu:
         for plans in list(_plans.values()):
             other = plans.mask()
-            if other is not None and other is not mask and other.device == mask.device and plans.stamp != _stamp(other):
+            if other is not None and other is not mask and other.device == mask.device and plans.stamp != stamp(other):
                 masks.append(other)
     for each, on_host in zip(masks, move_together(masks, "cpu"), strict=True):
         if id(each) in _plans and _plans[id(each)].describes(each, on_host):
-            _plans[id(each)].stamp = _stamp(each)
+            _plans[id(each)].stamp = stamp(each)
         else:
             _plans[id(each)] = _Plans(each, on_host)
     return _plans[id(mask)]
@@ -123,18 +126,13 @@ def _may_skip_work(input: Tensor, weight: Tensor, bias: Tensor | None, mask: Ten
 def _is_valid(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> bool:
     """Any other call is left to the dense kernel, which raises the stock error."""
     channels = _output_channels(geometry, input.shape, weight.shape)
-    if channels is None:
-        return False
-    return bias is None or (bias.dtype, bias.device, bias.shape) == (input.dtype, input.device, (channels,))
+    bias_fits = bias is None or (bias.dtype, bias.device, bias.shape) == (input.dtype, input.device, (channels,))
+    return channels is not None and bias_fits
 
 
 @functools.lru_cache(maxsize=1024)
 def _output_channels(geometry: Geometry, input_shape: Shape, weight_shape: Shape) -> int | None:
     return geometry.output_shape(input_shape, weight_shape)[1] if geometry.fits(input_shape, weight_shape) else None
-
-
-def _stamp(mask: Tensor) -> tuple[object, ...] | None:
-    return None if mask.is_cpu else (mask.data_ptr(), mask._version, mask.shape, mask.stride())
 
 
 def _is_capturing(tensor: Tensor) -> bool:

@@ -5,21 +5,19 @@ Tensors keep the stock layouts. Each is rearranged a cache-sized piece at a time
 
 import functools
 import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from maskconv.kernels import layout
-from maskconv.kernels.cpu.machine import LANES, STREAMED_BYTES, TILE
+from maskconv.kernels import costs
+from maskconv.kernels.cpu.machine import ACCUMULATORS, LANES, STREAMED_BYTES, TILE
 from maskconv.kernels.cpu.tiling import TABLE_BYTES, Blocks, Pass, Tiles, make_blocks, make_tiles
-from maskconv.kernels.geometry import Geometry, Shape
-from maskconv.kernels.interface import Gradients, Needed
-
-
-def supports(input: Tensor) -> bool:
-    return input.is_cpu and input.dtype in (torch.float32, torch.float64)
+from maskconv.kernels.geometry import Geometry, Shape, is_channels_last
+from maskconv.kernels.interface import Call, Gradients, Kernel, Needed
+from maskconv.utils.private import stock_format
 
 
 @functools.lru_cache(maxsize=512)
@@ -34,8 +32,6 @@ def passes(input_shape: Shape, weight_shape: Shape, geometry: Geometry) -> tuple
 
 
 class SparsePlan:
-    name = "sparse"
-
     def __init__(self, mask: np.ndarray, geometry: Geometry) -> None:
         self._mask = mask
         self._geometry = geometry
@@ -43,7 +39,7 @@ class SparsePlan:
 
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         work, _ = passes(tuple(input.shape), tuple(weight.shape), self._geometry)
-        memory_format = layout.stock_format(input, weight, self._geometry)
+        memory_format = stock_format(input, weight, self._geometry)
         return self._run(work, input, weight, memory_format, bias=None if bias is None else bias.contiguous())[0]
 
     def backward(self, grad_output: Tensor, input: Tensor, weight: Tensor, needed: Needed) -> Gradients | None:
@@ -54,19 +50,13 @@ class SparsePlan:
             return None
         grad_input = grad_weight = None
         if needed[0] or needed[1]:
-            memory_format = layout.stock_format(input, weight, self._geometry)
+            memory_format = stock_format(input, weight, self._geometry)
             saved = input if needed[1] else None
             grad_input, grad_weight = self._run(work, grad_output, weight, memory_format, saved=saved)
             if grad_input is None:
                 return None
         grad_bias = grad_output.sum([0, *range(2, input.dim())]) if needed[2] else None
         return grad_input if needed[0] else None, grad_weight, grad_bias
-
-    def blocks(self, work: Pass, weight_strides: Shape) -> Blocks:
-        key = work.spreads, work.run, work.useful, weight_strides
-        if key not in self._blocks:
-            self._blocks[key] = make_blocks(work, self._mask, weight_strides)
-        return self._blocks[key]
 
     def _run(
         self,
@@ -87,9 +77,11 @@ class SparsePlan:
         source = _arranged(source, True) if work.interleaved else source
         saved = None if saved is None else _arranged(saved, last)
         target = _empty(work.target, source, last)
-        weight = weight if layout.is_channels_last(weight) else weight.contiguous()
+        weight = weight if is_channels_last(weight) else weight.contiguous()
         tiles = make_tiles(work, source.stride(), target.stride())
-        blocks = self.blocks(work, weight.stride())
+        if (key := (work.spreads, work.run, work.useful, weight.stride())) not in self._blocks:
+            self._blocks[key] = make_blocks(work, self._mask, weight.stride())
+        blocks = self._blocks[key]
         if not tiles.complete:
             target[:] = 0 if bias is None else bias.view(-1, *[1] * len(work.kernel))
 
@@ -180,7 +172,7 @@ def _arranged(tensor: Tensor, last: bool) -> Tensor:
     """`tensor` without gaps, with its channels last or in their usual place."""
     from maskconv.kernels.cpu import moves
 
-    is_last, is_first = layout.is_channels_last(tensor), tensor.is_contiguous()
+    is_last, is_first = is_channels_last(tensor), tensor.is_contiguous()
     if is_last != is_first and is_last == last:
         return tensor
     result = _empty(tuple(tensor.shape), tensor, last)
@@ -191,3 +183,53 @@ def _arranged(tensor: Tensor, last: bool) -> Tensor:
     threads = torch.get_num_threads()
     moves.transpose(tensor.dtype, threads, source=tensor, target=result, images=len(tensor), rows=rows, columns=columns)
     return result
+
+
+def _cost(call: Call) -> float:
+    input, mask, geometry, _ = call
+    if input.dtype != torch.float32:  # the prices are those of single precision
+        return math.inf
+    both, channels_last = passes(tuple(input.shape), mask.shape, geometry), is_channels_last(input)
+    total = defaultdict(float, {"sparse call": 1.0})
+    for work in both:
+        taps = sum(len(segment.taps) for segment in work.segments)
+        live = np.count_nonzero(mask) * taps / math.prod(work.kernel)
+        tiles, sources = _tiles(work), work.source[1] // geometry.groups * work.bundle
+        rows = work.target[1] * len(work.segments) * math.ceil(sources / work.panel_channels)
+        panels = (
+            tiles * len(work.segments) * work.pitch * work.source[1] * _chunks(work) * work.bundle / geometry.groups
+        )
+        elements = math.prod(work.source) + math.prod(work.target)
+        if channels_last or work.interleaved:
+            targets = work.target[1] // geometry.groups * work.bundle
+            singles = panels * (sources % LANES / sources) + math.prod(work.target) * (targets % LANES / targets)
+        else:
+            straddling = 1 if max(geometry.stride) > 1 else min(LANES / math.prod(work.target[2:]), 1)
+            aligned = max(geometry.stride) == 1 and math.prod(work.target[2:]) % LANES == 0
+            singles = 0 if aligned else (panels + tiles * TILE * work.target[1]) * straddling
+        total["sparse product"] += tiles * live
+        total["sparse row"] += tiles * rows * -math.expm1(-live / rows)  # those that are not empty
+        total["sparse panel"] += panels + tiles * TILE * work.target[1]
+        total["sparse element"] += elements * (2 if work.interleaved and not channels_last else 1)
+        total["sparse single"] += singles
+        total["sparse weight"] += live + mask.size / 16
+    return costs.nanoseconds(total, input, shares=min(_tiles(work) * _chunks(work) for work in both))
+
+
+def _tiles(work: Pass) -> int:
+    """How many tiles each weight meets."""
+    *rows, width = (math.ceil(size / step) for size, step in zip(work.target[2:], work.steps, strict=True))
+    return math.ceil(work.target[0] * math.prod(rows) * math.ceil(width / work.run) * work.run / TILE)
+
+
+def _chunks(work: Pass) -> int:
+    bundles = math.ceil(work.geometry.groups / work.bundle)
+    return bundles * math.ceil(work.target[1] / bundles / (ACCUMULATORS // TILE))
+
+
+def _plan(call: Call) -> SparsePlan:
+    """One serves inputs of all sizes, so that the weights are sorted once."""
+    return call.kept.setdefault((SparsePlan, call.mask.shape, call.geometry), SparsePlan(call.mask, call.geometry))
+
+
+KERNEL = Kernel(lambda input: input.is_cpu and input.dtype in (torch.float32, torch.float64), _cost, _plan)

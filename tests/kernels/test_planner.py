@@ -197,3 +197,38 @@ def test_an_unknown_kernel_is_named(call):
 
 def test_importing_the_package_does_not_load_numba():
     subprocess.run([sys.executable, "-c", "import sys, maskconv; sys.exit('numba' in sys.modules)"], check=True)
+
+
+class Shifted:
+    """A plan whose results show that it ran."""
+
+    def __init__(self, call):
+        self.mask, self.geometry = torch.tensor(call.mask.copy()), call.geometry
+
+    def forward(self, input, weight, bias):
+        return torch.convolution(input, weight * self.mask, bias, *self.geometry) + 1
+
+    def backward(self, grad_output, input, weight, needed):
+        return None
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cost", "supported", "runs"),
+    [
+        ("shifted", 1e30, True, True),
+        ("shifted", 0, False, False),
+        ("auto", 0, True, True),
+        ("auto", 0, False, False),
+        ("auto", 1e30, True, False),
+    ],
+)
+def test_a_registered_kernel_runs_when_named_or_cheapest(monkeypatch, configure, kernel, cost, supported, runs):
+    entry = maskconv.kernels.Kernel(lambda input: supported, lambda call: cost, Shifted)
+    monkeypatch.setitem(maskconv.kernels.KERNELS, "shifted", entry)
+    assert configure(f"kernel={kernel}").kernel == kernel
+    layer = maskconv.MaskedConv2d(32, 32, 3, padding=1, mask=torch.rand(32, 32, 3, 3) < 0.98, kernel=kernel)
+    x = torch.randn(16, 32, 8, 8, requires_grad=True)
+    actual, expected = layer(x), expression(layer, x)
+    assert layer.kernel_name == ("shifted" if runs else "dense")
+    torch.testing.assert_close(actual, expected + runs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (actual, expected)))

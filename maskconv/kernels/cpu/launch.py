@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from maskconv.kernels.cpu.machine import LANES
+from maskconv.utils.private import EXTENSION_FILE
 
 _WITHOUT_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # they take long to compile
 helper: Callable[[Any], Any] = numba.njit(error_model="numpy", forceinline=True, **_WITHOUT_WRAPPERS)
@@ -87,7 +88,7 @@ def _run(compiled: Any, job: int, threads: int) -> None:
 def _openmp() -> Any:
     """The entry to torch's own OpenMP runtime. A second pool would fight with its spinning threads."""
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(EXTENSION_FILE).GOMP_parallel
     except (OSError, AttributeError):
         return None
     parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None

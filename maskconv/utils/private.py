@@ -1,0 +1,76 @@
+"""The private names of torch that the package needs. Any release may rename one, so no other file has them."""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+
+_FOR_FAST_KERNELS = (
+    "_C._are_functorch_transforms_active",
+    "_C._conv_determine_backend_memory_format",
+    "_C._functorch.is_functorch_wrapped_tensor",
+    "_C._has_storage",
+    "_C._len_torch_dispatch_stack",
+    "_C._select_conv_backend",
+    "Tensor._is_zerotensor",
+    "Tensor._version",
+    "autograd.forward_ad._current_level",
+    "compiler._is_exporting_flag",
+)
+
+
+def _has(path: str) -> bool:
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch) is not None
+
+
+# Without one of them, each question below gets the careful answer, under which only the dense kernel runs.
+_UNSURE = not all(map(_has, _FOR_FAST_KERNELS))
+
+EXTENSION_FILE = torch._C.__file__
+
+
+def is_eager(*tensors: Tensor | None) -> bool:
+    """Whether these are ordinary tensors with values, and nothing is tracing or transforming the operations on them."""
+    if _UNSURE or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    if torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
+        return False
+    return all(tensor is None or _is_ordinary(tensor) for tensor in tensors)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout == torch.strided
+        and torch._C._has_storage(tensor)
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def has_tangents() -> bool:
+    """Whether forward-mode derivatives may be under way, which only torch's own operations carry."""
+    return _UNSURE or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_transformed() -> bool:
+    """Whether this may be running under `torch.func` or forward-mode differentiation."""
+    return has_tangents() or torch._C._are_functorch_transforms_active()
+
+
+def is_exporting() -> bool:
+    """In torch 2.9, the public function is true under `torch.compile` too. The flag behind it is right."""
+    return torch.compiler.is_exporting() if _UNSURE else torch.compiler._is_exporting_flag
+
+
+def stamp(tensor: Tensor) -> tuple[object, ...] | None:
+    """What changes when torch writes to an eager tensor on a device. On a CPU, compare the values instead."""
+    return None if tensor.is_cpu else (tensor.data_ptr(), tensor._version, tensor.shape, tensor.stride())
+
+
+def stock_format(input: Tensor, weight: Tensor, geometry: tuple[object, ...]) -> torch.memory_format:
+    """The memory format of the stock convolution's results for eager tensors. It depends on torch's backend."""
+    if input.dim() == 3:
+        return torch.contiguous_format
+    backend = torch._C._select_conv_backend(input, weight, None, *geometry)  # type: ignore[attr-defined]
+    return torch._C._conv_determine_backend_memory_format(input, weight, backend)  # type: ignore[attr-defined]
