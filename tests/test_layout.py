@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -51,3 +52,16 @@ def test_a_released_path_gives_the_moved_module_itself(old):
     module = importlib.import_module(f"maskconv.{old}")
     assert module is importlib.import_module(f"maskconv.{MOVED[old]}")
     assert module.__spec__.name == f"maskconv.{MOVED[old]}"
+
+
+def test_one_file_names_the_private_parts_of_torch():
+    found = set()
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
+            else:
+                names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+            if any(re.match(r"(torch|nn|F)(\.\w+)*\._(?!_)", name) for name in names):
+                found.add(path.relative_to(PACKAGE).as_posix())
+    assert found == {"utils/private.py"}

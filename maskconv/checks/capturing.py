@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from maskconv.conv import MaskedLayer
 from maskconv.utils.arguments import check_module
+from maskconv.utils.private import _ConvNd
 from maskconv.utils.stored_names import stored_names
 
 
@@ -115,7 +116,7 @@ def _find_parameter(layer: nn.Module, name: str) -> tuple[dict[str, Any], str] |
 
 def _is_convolution(layer: nn.Module) -> bool:
     """A user's own convolution is known by the shape of its weight."""
-    if isinstance(layer, (nn.modules.conv._ConvNd, MaskedLayer)):
+    if isinstance(layer, (_ConvNd, MaskedLayer)):
         return True
     weight = layer._parameters.get("weight")
     if weight is None or nn.parameter.is_lazy(weight) or isinstance(layer, (nn.LayerNorm, nn.RMSNorm)):

@@ -93,11 +93,8 @@ class _BatchNorm(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, mean, inverse_deviation = ctx.saved_tensors
         needed = ctx.needs_input_grad[:3]
-        if (
-            torch.is_grad_enabled()
-            or has_tangents()
-            or not (is_eager(grad_output, input) and batch_norm.supports(input))
-        ):
+        is_supported = is_eager(grad_output, input) and batch_norm.supports(input)
+        if torch.is_grad_enabled() or has_tangents() or not is_supported:
             gradients = torch.ops.aten.native_batch_norm_backward(
                 grad_output, input, weight, None, None, mean, inverse_deviation, True, ctx.eps, list(needed)
             )

@@ -9,11 +9,11 @@ import torch
 import torch.fx
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 from maskconv.conv.base import MaskedLayer
 from maskconv.conv.function import GradientRule, effective_weight, rewrite_gradient
 from maskconv.conv.functional import convolve
+from maskconv.utils.private import _ConvNd, _ConvTransposeNd
 
 torch.fx.wrap("convolve")  # a leaf for symbolic tracing, which cannot follow the checks of shapes
 

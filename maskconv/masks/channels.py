@@ -8,14 +8,13 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
-from torch.utils._pytree import tree_map_only
 
 from maskconv.masks.budgets import live_count
 from maskconv.masks.layers import Layers, Masks, weight_of
 from maskconv.masks.patterns import as_weight, by_filter, filter_shape
 from maskconv.masks.probe import Probe
 from maskconv.utils.calling import call, tensors_in
+from maskconv.utils.private import _ConvNd, tree_map_only
 
 Side = Literal["in", "out"]
 

@@ -5,11 +5,11 @@ from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from maskconv.conv import MaskedLayer, masked_layers
 from maskconv.conv.mask import as_mask
 from maskconv.utils.arguments import as_patterns, check_module
+from maskconv.utils.private import _ConvNd
 
 Masks = dict[str, Tensor]
 Layers = dict[str, nn.Module]

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
-from torch.utils._pytree import tree_map_only
 
 from maskconv.conv import MaskedLayer
 from maskconv.conv.function import effective_weight
 from maskconv.masks.layers import Layers, mask_of, weight_of
 from maskconv.utils.calling import call, copy_model, kept_random_state, tensors_in, unwrap
 from maskconv.utils.distributed import sum_over_ranks
+from maskconv.utils.private import _ConvNd, tree_map_only
 
 Batches = Iterable[Sequence[Any]]
 Loss = Callable[[Any, Any], Tensor]

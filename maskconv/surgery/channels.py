@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from maskconv.masks.channels import Side, is_depthwise, without_channels
 from maskconv.masks.patterns import by_filter, filter_shape
+from maskconv.utils.private import _ConvNd, _NormBase
 
 WeightLayer = _ConvNd | nn.Linear
 
@@ -65,6 +65,6 @@ def update_sizes(module: nn.Module) -> None:
         module.in_channels = inputs * module.groups
     elif isinstance(module, nn.PReLU):
         module.num_parameters = len(module.weight)
-    elif isinstance(module, nn.modules.batchnorm._NormBase):
+    elif isinstance(module, _NormBase):
         lengths = (len(tensor) for tensor in (module.weight, module.running_mean) if tensor is not None)
         module.num_features = next(lengths, module.num_features)

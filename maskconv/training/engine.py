@@ -16,6 +16,7 @@ from maskconv.machine.world import World
 from maskconv.training.arms import Learner
 from maskconv.training.narrow import NarrowLearner, masks_are_final, narrow
 from maskconv.training.optimizers import learning_rate
+from maskconv.utils.private import _BatchNorm
 
 # torch 2.13 renamed this argument.
 _DDP_ARGUMENTS = inspect.signature(DistributedDataParallel).parameters
@@ -103,7 +104,7 @@ class Engine:
         """Give every process the mean of all processes' batch-norm statistics."""
         if self._world.size > 1:
             for module in self._active.model.modules():
-                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                if isinstance(module, _BatchNorm):
                     for statistic in (module.running_mean, module.running_var):
                         if statistic is not None:
                             self._world.sum(statistic).div_(self._world.size)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch._dynamo.exc import ShortenTraceback
 
 import maskconv
 from maskconv.config.schema import Config
@@ -24,6 +23,7 @@ from maskconv.training.reporting.console import show_log
 from maskconv.training.reporting.forecast import announce_cpu_time
 from maskconv.training.reporting.monitor import Outlook
 from maskconv.utils.errors import CheckFailed, UserError, first_line
+from maskconv.utils.private import compiler_failure
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def open_session(config: Config, hardware: Hardware, world: World) -> Session:
 def _explain_machine_limits() -> Iterator[None]:
     try:
         yield
-    except ShortenTraceback as error:  # the base of the compiler's failures, such as a missing C++ compiler or Triton
+    except compiler_failure() as error:  # such as a missing C++ compiler or Triton
         reason = first_line(getattr(error, "inner_exception", error))
         raise UserError(f"torch.compile failed: {reason}\nRun without compile and cuda_graphs.") from error
     except RuntimeError as error:

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+
+from maskconv.utils.private import tree_leaves
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -1,9 +1,10 @@
-"""The private names of torch that the package needs. Any release may rename one, so no other file has them."""
-
-import functools
+"""The way to torch's private modules and to what the kernels ask of them, as any release may rename these."""
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase  # noqa: F401
+from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd  # noqa: F401
+from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: F401
 
 _FOR_FAST_KERNELS = (
     "_C._are_functorch_transforms_active",
@@ -20,7 +21,10 @@ _FOR_FAST_KERNELS = (
 
 
 def _has(path: str) -> bool:
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch) is not None
+    owner: object = torch
+    for name in path.split("."):
+        owner = getattr(owner, name, None)
+    return owner is not None
 
 
 # Without one of them, each question below gets the careful answer, under which only the dense kernel runs.
@@ -74,3 +78,10 @@ def stock_format(input: Tensor, weight: Tensor, geometry: tuple[object, ...]) ->
         return torch.contiguous_format
     backend = torch._C._select_conv_backend(input, weight, None, *geometry)  # type: ignore[attr-defined]
     return torch._C._conv_determine_backend_memory_format(input, weight, backend)  # type: ignore[attr-defined]
+
+
+def compiler_failure() -> type[Exception]:
+    """The base of `torch.compile`'s errors, which takes seconds to import."""
+    from torch._dynamo.exc import ShortenTraceback
+
+    return ShortenTraceback

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvTransposeNd
 
 from maskconv.checks.auditing.cases import Case
 from maskconv.checks.twinning.pair import stored_tensor
+from maskconv.utils.private import _ConvTransposeNd
 from maskconv.utils.stored_names import PRUNE_MASK
 
 ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups", "mask")

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from maskconv.checks.causes import explain, explain_absence, explain_scale
 from maskconv.checks.measure import plain, widen
@@ -11,6 +10,7 @@ from maskconv.checks.problem import GRADIENTS, OUTPUT, WEIGHT_GRADIENT, Problem
 from maskconv.checks.twinning.pair import stored_tensor
 from maskconv.checks.twinning.tape import OUTPUT_GRADIENT, Call
 from maskconv.surgery.classes import has_own_forward
+from maskconv.utils.private import _ConvNd
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from maskconv.checks.measure import tolerance_for
 from maskconv.checks.report import Finding, Report, count
@@ -22,6 +21,7 @@ from maskconv.checks.twinning.structure import compare_structure
 from maskconv.checks.twinning.update import align, descend, update
 from maskconv.masks.probe import Loss, measuring, split_batch
 from maskconv.utils.calling import call, tensors_in
+from maskconv.utils.private import tree_map_only
 
 
 def twin(

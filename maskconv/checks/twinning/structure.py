@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from maskconv.checks.measure import mismatch, plain, rms, tolerance_for
 from maskconv.checks.report import Finding
 from maskconv.checks.twinning.pair import Pair, Twins, has_weight, mask_of, weight_holder
 from maskconv.conv.mask import apply_mask
+from maskconv.utils.private import _ConvNd
 
 
 def compare_structure(pair: Pair) -> Iterator[Finding]:

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from maskconv.checks.measure import Mismatch, mismatch, plain, rms, widen
 from maskconv.checks.problem import INPUT_GRADIENT, OUTPUT
+from maskconv.utils.private import _BatchNorm
 
 INPUT = "input"
 OUTPUT_GRADIENT = "output gradient"

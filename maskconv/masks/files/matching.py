@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from maskconv.conv import MaskedLayer, masked_layers
 from maskconv.conv.mask import as_mask
 from maskconv.masks.files.extraction import FoundMasks, unwrapped
+from maskconv.utils.private import _ConvNd
 
 
 def match_masks(found: FoundMasks, model: nn.Module, source: str) -> dict[str, Tensor]:
@@ -95,6 +96,6 @@ def _why_unmasked(module: nn.Module | None) -> str:
         return "is in the file, but the model has no such layer."
     if isinstance(module, nn.Linear):
         return "has a mask in the file, but is not masked in the model. Convert with linear=True."
-    if isinstance(module, nn.modules.conv._ConvNd):
+    if isinstance(module, _ConvNd):
         return "has a mask in the file, but is not masked in the model. Do not exclude it."
     return f"has a mask in the file, but is a {type(module).__name__}, which takes none. Remove it from the file."

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from maskconv.conv import MaskedLayer
 from maskconv.masks.make import geometric
 from maskconv.masks.schedules.base import Optimizers, Schedule
 from maskconv.utils.arguments import check_count, check_share
+from maskconv.utils.private import tree_map_only
 
 
 class FixedSchedule(Schedule):

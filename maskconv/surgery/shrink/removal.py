@@ -12,8 +12,9 @@ from maskconv.surgery.channels import WeightLayer, cut_channels, groups_of, live
 from maskconv.surgery.shrink.folding import editable_layers
 from maskconv.utils.calling import Model
 from maskconv.utils.examples import Example, evaluating, map_floats
+from maskconv.utils.private import _NormBase
 
-_CHANNELWISE = (nn.modules.batchnorm._NormBase, nn.PReLU)
+_CHANNELWISE = (_NormBase, nn.PReLU)
 
 Removal = dict[tuple[str, Side], set[int]]
 """The channels to cut from one side of each module in a coupled group, by the module's name."""
