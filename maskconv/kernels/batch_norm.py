@@ -32,7 +32,8 @@ def forward(
     table = input.new_zeros(8, input.shape[1])
     guess, mean = table[normalise.FIRST_SHIFT], table[normalise.SHIFT]
     inverse_deviation = table[normalise.INVERSE_DEVIATION]
-    mean.copy_(_sample_mean(input))
+    # The sample is the central pixel of a few images.
+    mean.copy_(input[:: math.ceil(len(input) / 8), :, input.shape[2] // 2, input.shape[3] // 2].mean(0))
     # Sums of squares about a value near the mean lose no digits. If the sample was far off, the result is a better one.
     for _ in range(2):
         guess.copy_(mean)
@@ -54,11 +55,6 @@ def backward(
     weight = None if weight is None else weight.to(input).contiguous()  # hooks may have changed a saved tensor
     grad_input = _run(grad_output, input, table, weight=weight, backward=True)
     return grad_input, table[normalise.PRODUCT_SUM].clone(), table[normalise.SUM].clone()
-
-
-def _sample_mean(input: Tensor) -> Tensor:
-    """Of the central pixel of a few images."""
-    return input[:: math.ceil(len(input) / 8), :, input.shape[2] // 2, input.shape[3] // 2].mean(0)
 
 
 def _run(first: Tensor, input: Tensor, table: Tensor, **arguments: Tensor | np.ndarray | int | None) -> Tensor:

@@ -55,6 +55,8 @@ def _equally_many(live: np.ndarray) -> np.ndarray:
 
 
 class CompactPlan:
+    name = "compact"
+
     def __init__(self, call: Call) -> None:
         mask, part, geometry, device = call.mask, live_part(call), call.geometry, call.input.device
         self._geometry = geometry

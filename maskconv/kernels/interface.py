@@ -21,6 +21,8 @@ class Plan(Protocol):
     method may return None, which leaves the call to the dense kernel: skipping work would hide an inf or a NaN.
     """
 
+    name: str  # its kernel's
+
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None: ...
 
     def backward(self, grad_output: Tensor, input: Tensor, weight: Tensor, needed: Needed) -> Gradients | None: ...

@@ -36,7 +36,7 @@ class _Plans:
         # The same bytes as an array, unless the mask has gaps or is broadcast.
         whole = torch.empty_like(on_host, device="meta").stride() == on_host.stride()
         self._values = np.ndarray(host.shape, bool, self._bytes, 0, host.strides) if whole else host.copy()
-        self._by_call: OrderedDict[tuple[object, ...], tuple[str, Plan | None]] = OrderedDict()
+        self._by_call: OrderedDict[tuple[object, ...], Plan | None] = OrderedDict()
         self._kept: dict[tuple[object, ...], object] = {}
         self.last_kernel = "dense"
 
@@ -54,15 +54,14 @@ class _Plans:
                 self._by_call[key] = _choose(call, kernel)
             if len(self._by_call) > _REMEMBERED_CALLS:
                 self._by_call.popitem(last=False)
-        self.last_kernel, chosen = self._by_call[key]
-        return chosen
+        return self._by_call[key]
 
 
-def _choose(call: Call, name: str) -> tuple[str, Plan | None]:
+def _choose(call: Call, name: str) -> Plan | None:
     able = {each: kernel for each, kernel in KERNELS.items() if kernel.supports(call.input)}
     if name == "auto":
         name = min(able, key=lambda each: able[each].cost(call))
-    return name, able[name].plan(call) if name in able else None
+    return able[name].plan(call) if name in able else None
 
 
 _plans: dict[int, _Plans] = {}  # by the mask's id, which is ten times as quick to look up as a weak key
@@ -85,8 +84,8 @@ def plan(
         if plans is None or mask.is_cpu or plans.stamp != stamp(mask):
             plans = None if _is_capturing(input) else _read(mask)  # reading would break the capture
         chosen = None if plans is None else plans.get(input, weight, geometry, kernel)
-    if plans is not None and chosen is None:
-        plans.last_kernel = "dense"
+    if plans is not None:
+        plans.last_kernel = "dense" if chosen is None else chosen.name
     return chosen
 
 

@@ -32,6 +32,8 @@ def passes(input_shape: Shape, weight_shape: Shape, geometry: Geometry) -> tuple
 
 
 class SparsePlan:
+    name = "sparse"
+
     def __init__(self, mask: np.ndarray, geometry: Geometry) -> None:
         self._mask = mask
         self._geometry = geometry

@@ -134,7 +134,6 @@ class Method:
         self.covered = target_layers(model, exclude)
         self.table = budgets.read_table(budget, model, self.covered) if isinstance(budget, Mapping) else {}
         self.groups: list[Group] = []
-        self.misfits: dict[str, str] = {}
         self._fit(pattern)
         self.generator = shared_generator(generator, self.device) if "generator" in self.requests else None
         self._reported = False

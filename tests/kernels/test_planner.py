@@ -202,6 +202,8 @@ def test_importing_the_package_does_not_load_numba():
 class Shifted:
     """A plan whose results show that it ran."""
 
+    name = "shifted"
+
     def __init__(self, call):
         self.mask, self.geometry = torch.tensor(call.mask.copy()), call.geometry
 
