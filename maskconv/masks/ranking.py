@@ -53,6 +53,11 @@ def count_best(layers: Sequence[Tensor], count: int) -> list[int]:
     return above
 
 
+def best_left_out(layers: Sequence[Tensor], count: int) -> float:
+    """The highest score that `count_best` leaves out, or 0 if it leaves out none."""
+    return _threshold(layers, count + 1) if count < sum(map(torch.numel, layers)) else 0.0
+
+
 def _counts(layers: Sequence[Tensor], threshold: float, strictly: bool) -> list[int]:
     """How many scores of each layer pass `threshold`, but at least one."""
     if all(scores.is_cpu for scores in layers):

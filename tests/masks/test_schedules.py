@@ -24,6 +24,10 @@ SETTINGS = {
     "set": {"every": 3, "end": 1.0},
     "rigl": {"every": 3, "end": 1.0},
     "lottery": {"rounds": 2, "rewind_to": 0.2},
+    "acdc": {"start": 0.1, "end": 0.9, "every": 2},
+    "granet": {"start": 0.0, "end": 0.7, "every": 3},
+    "st3": {"start": 0.4, "end": 0.8},
+    "feather": {"start": 0.4, "end": 0.8},
 }
 
 
@@ -277,6 +281,11 @@ def test_pruned_weights_have_no_effect_under_optimizers_and_averaging(kind):
         ("rigl", {"pattern": "2:4", "sparsity": 0.5, "budget": "uniform"}, "break this pattern"),
         ("set", {"every": 0.5}, "whole number"),
         ("lottery", {"rewind": "all"}, "weights, lr"),
+        ("acdc", {"every": 4}, "do not fit.*Lower every"),
+        ("granet", {"start": 0.8}, "after start"),
+        ("st3", {"pattern": "block"}, "break this pattern"),
+        ("st3", {"sparsity": 0.999}, "would be empty"),
+        ("feather", {"score": "lamp"}, "no other score"),
     ],
 )
 def test_bad_settings_are_refused_before_any_change(name, keywords, message):

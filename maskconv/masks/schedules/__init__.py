@@ -6,9 +6,11 @@ from typing import Any
 from torch import nn
 
 from maskconv.masks.make import BudgetChoice, PatternChoice, resolve
+from maskconv.masks.schedules.alternating import ACDCSchedule
 from maskconv.masks.schedules.base import Optimizers, Schedule
 from maskconv.masks.schedules.pruning import FixedSchedule, GradualSchedule, LotterySchedule
-from maskconv.masks.schedules.regrowth import RigLSchedule, SETSchedule
+from maskconv.masks.schedules.regrowth import GraNetSchedule, RigLSchedule, SETSchedule
+from maskconv.masks.schedules.thresholding import FeatherSchedule, ST3Schedule
 from maskconv.masks.scores import Score
 from maskconv.utils.arguments import look_up
 
@@ -18,6 +20,10 @@ SCHEDULES: dict[str, Callable[..., Schedule]] = {
     "set": SETSchedule,
     "rigl": RigLSchedule,
     "lottery": LotterySchedule,
+    "acdc": ACDCSchedule,
+    "granet": GraNetSchedule,
+    "st3": ST3Schedule,
+    "feather": FeatherSchedule,
 }
 
 

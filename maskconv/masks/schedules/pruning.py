@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from maskconv.conv import MaskedLayer
 from maskconv.masks.make import geometric
 from maskconv.masks.schedules.base import Optimizers, Schedule
+from maskconv.masks.schedules.ramp import Cubic
 from maskconv.utils.arguments import check_count, check_share
 from maskconv.utils.private import tree_map_only
 
@@ -44,20 +45,15 @@ class GradualSchedule(Schedule):
         iterations: int | None = None,
         **keywords: Any,
     ) -> None:
-        start, end = check_share("start", start), check_share("end", end, whole=True)
-        if end <= start:
-            raise ValueError(f"end={end} must come after start={start}. To prune at once, use the fixed schedule.")
         self.every = check_count("every", every)
         super().__init__(model, optimizer, iterations=1 if iterations is None else iterations, **keywords)
-        self.end_step = max(1, round(end * self.steps))
-        self.start_step = min(round(start * self.steps), self.end_step - 1)
-        self.begin(start=start, end=end, every=self.every)
+        self.cubic = Cubic(start, end, self.steps)
+        self.start_step, self.end_step = self.cubic.start_step, self.cubic.end_step
+        self.begin(start=self.cubic.start, end=self.cubic.end, every=self.every)
 
     def update(self) -> None:
-        elapsed, length = self.steps_done - self.start_step, self.end_step - self.start_step
-        if elapsed == length or (0 < elapsed < length and elapsed % self.every == 0):
-            reached = 1 - (1 - elapsed / length) ** 3
-            self.apply(self.method.masks(lambda sparsity: reached * sparsity))
+        if self.cubic.is_due(self.steps_done, self.every):
+            self.apply(self.method.masks(self.cubic.at(self.steps_done)))
 
 
 class LotterySchedule(Schedule):

@@ -1,4 +1,4 @@
-"""Schedules that are sparse from the start, and now and then trade each layer's weakest weights for new ones."""
+"""Schedules that now and then trade each layer's weakest weights for new ones."""
 
 import math
 import warnings
@@ -17,6 +17,7 @@ from maskconv.masks.make import MaskWarning, any_live, refuse
 from maskconv.masks.patterns import Pattern, Unstructured
 from maskconv.masks.ranking import keep_best
 from maskconv.masks.schedules.base import Optimizers, Schedule
+from maskconv.masks.schedules.ramp import Cubic
 from maskconv.utils.arguments import check_count, check_share
 from maskconv.utils.distributed import shared_generator, sum_over_ranks
 from maskconv.utils.transfer import move_together, read_together
@@ -46,15 +47,18 @@ class RegrowthSchedule(Schedule):
             message = f"The masks will never change: every={every}, but updates end at step {self.end_step}. Lower it."
             warnings.warn(message, MaskWarning, stacklevel=2)
         self.prepare(keywords.get("generator"))
-        self.apply(self.method.masks())
         self.begin(end=end, every=self.every, drop=self.drop)
+
+    def begin(self, **settings: float | str) -> None:
+        self.apply(self.method.masks())
+        super().begin(**settings)
 
     @classmethod
     def check_pattern(cls, pattern: Pattern) -> None:
         if not isinstance(pattern, Unstructured):
             raise ValueError(
-                "SET and RigL trade weights, blocks, kernels or filters freely within a layer, which would break this "
-                "pattern. Use it with the fixed, gradual or lottery schedule."
+                "SET, RigL and GraNet trade weights, blocks, kernels or filters freely within a layer, which would "
+                "break this pattern. Use it with the fixed, gradual, lottery or acdc schedule."
             )
 
     def prepare(self, generator: torch.Generator | None) -> None:
@@ -199,3 +203,41 @@ class RigLSchedule(RegrowthSchedule):
         self._overdue = state["overdue"]
         self._stop_recording()
         self._record_if_due()
+
+
+class GraNetSchedule(RigLSchedule):
+    """Liu et al. 2021: gradual pruning of a dense model from `start` to `end`, with RigL's trade after each update.
+
+    The trades go on after `end`, and their cosine spans the whole training. The defaults are the authors' for CIFAR.
+
+    Args:
+        every: By default 1000, or a twentieth of the steps if that is fewer.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizers,
+        *,
+        steps: int,
+        start: float = 0.0,
+        end: float = 0.7,
+        every: int | None = None,
+        drop: float = 0.5,
+        **keywords: Any,
+    ) -> None:
+        self.cubic = Cubic(start, end, steps)
+        every = min(1000, math.ceil(steps / 20)) if every is None else every
+        keywords = {"score": "magnitude", "budget": "global", "iterations": 1, **keywords}
+        super().__init__(model, optimizer, steps=steps, end=1.0, every=every, drop=drop, **keywords)
+
+    def begin(self, **settings: float | str) -> None:
+        Schedule.begin(self, **settings | {"start": self.cubic.start, "end": self.cubic.end})  # with no masks yet
+
+    def is_update(self, step: int) -> bool:
+        return step in range(self.cubic.start_step + self.every, self.steps, self.every)
+
+    def update(self) -> None:
+        if self.cubic.is_due(self.steps_done, self.every):
+            self.apply(self.method.masks(self.cubic.at(self.steps_done)))
+        super().update()
