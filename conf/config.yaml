@@ -32,6 +32,10 @@ mask:
   rounds: null
   rewind: null
   rewind_to: null
+  # Distillation.
+  teacher: null        # baseline: this seed's finished stock run; start: the model that model.weights gives
+  teacher_weight: 0.9  # the teacher's share of the loss; the labels have the rest
+  temperature: 4.0
   # Custom convolutions.
   transform: null      # binary, binary_scaled, or int2 to int8
   quadratic: []        # layers that become QuadraticConv2d
@@ -66,7 +70,7 @@ optimizer:
   schedule: cosine     # or constant
   warmup: 0.025        # share of the training
 
-epochs: 200
+epochs: 200            # 0 evaluates without training
 batch_size: 128        # over all processes together
 label_smoothing: 0.1
 seeds: [0]

@@ -42,7 +42,7 @@ COMMANDS = sorted(
 @pytest.mark.parametrize("command", COMMANDS)
 def test_training_commands_are_valid(command):
     overrides = [word for word in shlex.split(command) if not word.startswith("-")]
-    assert all(compose(job).epochs for job in expand_sweep(overrides))
+    assert all(compose(job).seeds for job in expand_sweep(overrides))
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -54,7 +54,7 @@ def diagnose_loss(
     if reference is not None and implementation is not None:
         notes += _explain_by_third_arm(baseline, reference, implementation)
     elif masked.mean("sparsity") < 0.001 and not any(
-        map(masked.first.treatment.get, ("mask.transform", "mask.quadratic"))
+        map(masked.first.treatment.get, ("mask.transform", "mask.quadratic", "mask.teacher"))
     ):
         notes.append("The mask removes nothing, so the loss is noise or a fault of the implementation.")
     else:
@@ -117,6 +117,9 @@ def _weak_points(baseline: Series) -> Iterator[str]:
     def number(key: str) -> float | None:
         return value if isinstance(value := recipe.get(key), (int, float)) else None
 
+    if result.epochs == 0:
+        yield "Nothing was trained. Check that model.weights suits this data, model.stem and data.resize."
+        return
     side = number("data.resize") or number("data.image_size") or 32
     if recipe.get("model.stem") == "imagenet" and side <= _SMALL_IMAGES:
         remedy = "Raise data.resize" if recipe.get("model.weights") else "Use model.stem=cifar"

@@ -101,7 +101,11 @@ def _test(baseline: Series | None, candidate: Series, tolerance: float, strict: 
     after = candidate.shared_with(baseline)
     # A run that repeats the baseline's losses to the last bit is the same run, and no noise lies between them.
     losses = before.curve("train_loss")
-    is_same = bool(losses) and losses == after.curve("train_loss") and before.values("top1") == after.values("top1")
+    if before.first.epochs == 0:
+        alike = all(before.values(name) == after.values(name) for name in ("top5", "sparsity"))
+    else:
+        alike = bool(losses) and losses == after.curve("train_loss")
+    is_same = alike and before.values("top1") == after.values("top1")
     noise = 0 if is_same else ASSUMED_NOISE
     return paired_test(before.values("top1"), after.values("top1"), tolerance, noise, strict, floor)
 

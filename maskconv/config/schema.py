@@ -59,6 +59,9 @@ class MaskConfig:
     rewind_to: float | None
     transform: str | None
     quadratic: list[str]
+    teacher: str | None = None
+    teacher_weight: float = 0.9
+    temperature: float = 4.0
 
     def __post_init__(self) -> None:
         _share("mask.sparsity", self.sparsity)
@@ -68,7 +71,13 @@ class MaskConfig:
         _at_least("mask.iterations", self.iterations, 1)
         _require(0 <= self.tolerance <= 100, "mask.tolerance", self.tolerance, "from 0 to 100 points of top-1")
         _one_of("mask.transform", self.transform, TRANSFORMS)
-        if self.is_stock and (self.removes_weights or self.transform or self.quadratic):
+        _one_of("mask.teacher", self.teacher, ("baseline", "start"))
+        _require(0 < self.teacher_weight <= 1, "mask.teacher_weight", self.teacher_weight, "above 0 and at most 1")
+        _require(0 < self.temperature < math.inf, "mask.temperature", self.temperature, "above 0")
+        for key in ("teacher_weight", "temperature"):
+            if self.teacher is None and getattr(self, key) != getattr(MaskConfig, key):
+                raise UserError(f"mask.{key} has no effect without a teacher. Add mask.teacher=baseline or start.")
+        if self.is_stock and (self.removes_weights or self.transform or self.quadratic or self.teacher):
             raise UserError("mask=stock is the untouched baseline and takes no mask. Start from mask=none instead.")
         if self.name == "file" and self.path is None:
             raise UserError("mask=file needs the file: add mask.path=...")
@@ -167,7 +176,7 @@ class Config:
     output: str
 
     def __post_init__(self) -> None:
-        _at_least("epochs", self.epochs, 1)
+        _at_least("epochs", self.epochs, 0)
         _at_least("batch_size", self.batch_size, 2)
         _at_least("twin_steps", self.twin_steps, 0)
         _share("label_smoothing", self.label_smoothing)
@@ -180,6 +189,16 @@ class Config:
         for key, pixels in (("augment.crop", self.augment.crop), ("augment.cutout", self.augment.cutout)):
             _require(pixels < side, key, pixels, f"less than data.image_size ({side})")
         mask = self.mask
+        if mask.teacher == "start" and self.model.weights is None:
+            raise UserError(
+                "mask.teacher=start needs trained weights. Give model.weights, or use mask.teacher=baseline."
+            )
+        needs_steps = {"schedule": mask.schedule != "fixed", "start": mask.start, "teacher": mask.teacher}
+        if self.epochs == 0 and (found := [key for key, needs in needs_steps.items() if needs]):
+            raise UserError(
+                f"epochs=0 takes no step, and mask.{found[0]}={getattr(mask, found[0])} needs some. "
+                "Raise epochs, or choose a mask that is fixed from the start and has no teacher."
+            )
         plain = mask.schedule == "fixed" and not (mask.start or mask.transform or mask.quadratic)
         if self.reference and not (plain and mask.removes_weights):
             raise UserError(

@@ -116,7 +116,7 @@ def _masked_learner(model: nn.Module, run: Run, session: Session) -> Learner:
         model,
         optimizer,
         sparsity=config.sparsity,
-        steps=run.config.epochs * batches.per_epoch,
+        steps=max(1, run.config.epochs * batches.per_epoch),  # with epochs=0, only its first masks are used
         batches=[batches.train(run.seed, step) for step in range(config.score_batches)],
         generator=torch.Generator().manual_seed(run.seed),
         # Second-order weights start at zero, where any score would remove them all.

@@ -14,6 +14,7 @@ from maskconv.data.batches import Batch
 from maskconv.machine.hardware import Hardware
 from maskconv.machine.world import World
 from maskconv.training.arms import Learner
+from maskconv.training.distillation import Teacher
 from maskconv.training.narrow import NarrowLearner, masks_are_final, narrow
 from maskconv.training.optimizers import learning_rate
 from maskconv.utils.private import _BatchNorm
@@ -29,9 +30,17 @@ class Engine:
     Once channel masks are final, the steps train a narrower copy of the model, and `optimizer` is that copy's.
     """
 
-    def __init__(self, learner: Learner, config: Config, steps: int, hardware: Hardware, world: World) -> None:
-        self._learner, self.schedule = learner, learner.schedule
-        self.total_steps = steps if self.schedule is None else self.schedule.total_steps
+    def __init__(
+        self,
+        learner: Learner,
+        config: Config,
+        steps: int,
+        hardware: Hardware,
+        world: World,
+        teacher: Teacher | None = None,
+    ) -> None:
+        self._learner, self.schedule, self._teacher = learner, learner.schedule, teacher
+        self.total_steps = steps if self.schedule is None or not steps else self.schedule.total_steps
         self._config, self._steps, self._hardware, self._world = config, steps, hardware, world
         self._scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.dtype == torch.float16)
         self._may_narrow = config.kernel == "auto"
@@ -62,7 +71,7 @@ class Engine:
             self._forward = torch.compile(self._forward, mode="reduce-overhead" if self._config.cuda_graphs else None)
 
     def train_step(self, batch: Batch, step: int) -> Tensor:
-        """Returns loss and accuracy as one tensor on the device: nothing here waits for it."""
+        """Returns the loss on the labels and the accuracy as one tensor on the device: nothing here waits for it."""
         images, labels = batch
         if self._may_narrow and masks_are_final(self.schedule):
             self._may_narrow = False
@@ -75,7 +84,8 @@ class Engine:
         with self._hardware.autocast():
             logits = self._forward(images)
             loss = F.cross_entropy(logits, labels, label_smoothing=self._config.label_smoothing)
-        self._scaler.scale(loss).backward()
+            objective = loss if self._teacher is None else self._teacher.blend(loss, logits, images)
+        self._scaler.scale(objective).backward()
         self._scaler.step(self.optimizer)
         self._scaler.update()
         if self.schedule is not None:

@@ -18,6 +18,7 @@ from maskconv.runs.checkpoints import has_checkpoint
 from maskconv.runs.identity import Run, plan_runs
 from maskconv.runs.results import RunResult
 from maskconv.training.arms import Session, build_learner, check_mask, starting_model
+from maskconv.training.distillation import check_teachers, teacher_of
 from maskconv.training.loop import Training
 from maskconv.training.reporting.console import show_log
 from maskconv.training.reporting.forecast import announce_cpu_time
@@ -39,6 +40,7 @@ def train_arms(config: Config) -> list[RunResult]:
     with show_log(world.leads), _explain_machine_limits():
         session = open_session(config, hardware, world)
         runs = plan_runs(config, session.dataset, hardware, world.size)
+        world.from_leader(lambda: check_teachers(runs, session))
         if masked := next((run for run in runs if run.arm == "masked"), None):
             _rehearse(masked, session)
         return _train_all(runs, session)
@@ -106,8 +108,10 @@ def _train_all(runs: list[Run], session: Session) -> list[RunResult]:
         for index in pending:
             run = runs[index]
             baselines = (result for result in results.values() if result.arm == "stock" and result.seed == run.seed)
+            if (baseline := next(baselines, None)) is None and run.config.baseline and teacher_of(run) == "baseline":
+                continue  # another launch is still training the teacher
             later = sum(other.load_result() is None for other in runs[index + 1 :])
-            if (result := _train_if_free(run, session, Outlook(next(baselines, None), later))) is not None:
+            if (result := _train_if_free(run, session, Outlook(baseline, later))) is not None:
                 results[index] = result
             elif index not in announced:
                 announced.add(index)
@@ -129,7 +133,7 @@ def _train_if_free(run: Run, session: Session, outlook: Outlook) -> RunResult | 
             if finished is not None:
                 log.info("%s: reusing the finished run in %s", run.label, run.folder)
                 return finished
-            log.info("%s: training in %s", run.label, run.folder)
+            log.info("%s: %s in %s", run.label, "training" if run.config.epochs else "evaluating", run.folder)
             return Training(run, session, outlook).train()
     except OSError as error:
         raise UserError(

@@ -25,6 +25,7 @@ from maskconv.runs.checkpoints import (
 from maskconv.runs.identity import Run
 from maskconv.runs.results import EpochRecord, RunResult
 from maskconv.training.arms import Session, build_learner
+from maskconv.training.distillation import load_teacher
 from maskconv.training.engine import Engine
 from maskconv.training.reporting.layers import count_weights, total_sparsity
 from maskconv.training.reporting.monitor import LeaderMonitor, Monitor, Outlook
@@ -54,7 +55,8 @@ class Training:
         self._run, self._session, self._outlook = run, session, outlook
         self._batches, self._world = session.batches, session.world
         steps = run.config.epochs * self._batches.per_epoch
-        self._engine = Engine(build_learner(run, session), run.config, steps, session.hardware, self._world)
+        teacher = load_teacher(run, session)
+        self._engine = Engine(build_learner(run, session), run.config, steps, session.hardware, self._world, teacher)
         self._progress = Progress()
         self._unread: list[Tensor] = []
         self._read_at = self._seconds_per_step = math.nan
@@ -92,7 +94,8 @@ class Training:
                     self._finish_epoch()
                 if (reads or self._world.size == 1) and self._anyone(interrupt.is_set()):
                     self._stop()
-            result = self._world.from_leader(self._write_result)
+            final = self._evaluate_untrained() if not progress.history else progress.history[-1]
+            result = self._world.from_leader(lambda: self._write_result(final["top1"], final["top5"]))
         if self._anyone(interrupt.is_set()):
             raise KeyboardInterrupt(f"Interrupted after {run.label}. The same command resumes.")
         return result
@@ -150,6 +153,13 @@ class Training:
         self._world.from_leader(self._save)
         self._read_at = time.perf_counter()
 
+    def _evaluate_untrained(self) -> dict[str, float]:
+        """All that a run of no epochs does."""
+        test = dict(zip(("loss", "top1", "top5"), self._engine.evaluate(self._batches.test()), strict=True))
+        self._monitor.evaluated(test)
+        self._world.from_leader(self._save)
+        return test
+
     def _stop(self) -> None:
         self._read_steps()
         if self._progress.losses:  # otherwise the epoch's own checkpoint is up to date
@@ -178,7 +188,7 @@ class Training:
         contents = {**self._engine.state_dict(), "progress": asdict(self._progress), "network": network}
         save_checkpoint(self._run.folder, contents)
 
-    def _write_result(self) -> RunResult:
+    def _write_result(self, top1: float, top5: float) -> RunResult:
         run, dataset = self._run, self._session.dataset
         history = [EpochRecord(**record) for record in self._progress.history]
         layers = count_weights(self._engine.model)
@@ -188,11 +198,11 @@ class Training:
             mask=run.mask,
             seed=run.seed,
             dataset=dataset.name,
-            top1=history[-1].top1,
-            top5=history[-1].top5,
+            top1=top1,
+            top5=top5,
             sparsity=total_sparsity(layers),
             epochs=len(history),
-            images_per_second=self._progress.step * self._batches.size / seconds,
+            images_per_second=self._progress.step * self._batches.size / seconds if history else 0.0,
             device=str(self._session.hardware.device),
             versions={"maskconv": maskconv.__version__, "python": platform.python_version(), **packages},
             arm=run.arm,

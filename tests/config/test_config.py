@@ -27,6 +27,10 @@ def test_the_default_is_resnet50_with_the_cifar_stem_beside_its_baseline():
     assert config.mask.sparsity == 0.5
 
 
+def test_finetune_is_the_cpu_recipe_with_larger_images_and_a_lower_rate():
+    assert compose(["experiment=finetune"]) == compose(["experiment=cpu", "data.resize=64", "optimizer.lr=1e-3"])
+
+
 def test_one_value_stands_for_a_list_of_one():
     config = compose(["seeds=3", "mask.exclude=conv1"])
     assert (config.seeds, config.mask.exclude) == ([3], ["conv1"])
@@ -63,7 +67,16 @@ def test_one_value_stands_for_a_list_of_one():
         ("mask=gradual_90 reference=true", "fixed from the first step"),
         ("augment.mixup=-1", "augment.mixup=-1.0 .* at least 0"),
         ("epochs=many", "epochs is not valid"),
-        ("epochs=0", "at least 1"),
+        ("epochs=-1", "at least 0"),
+        ("epochs=0 mask=gradual_90", "mask.schedule=gradual needs some"),
+        ("epochs=0 mask.start=0.5", "mask.start=0.5 needs some"),
+        ("epochs=0 mask.teacher=baseline", "mask.teacher=baseline needs some"),
+        ("mask.teacher=dense", "one of baseline, start"),
+        ("mask.teacher=start", "Give model.weights"),
+        ("mask.teacher=baseline baseline=false", "Drop baseline=false"),
+        ("mask.teacher=baseline mask=stock", "untouched baseline"),
+        ("mask.teacher=baseline mask.temperature=0", "above 0"),
+        ("mask.temperature=2", "no effect without a teacher"),
         ("seeds=[1,1]", "different numbers"),
         ("seeds=[0", "key=value"),
         ("device=gpu", "auto, cpu, mps, cuda"),

@@ -93,11 +93,27 @@ def test_two_ranks_match_one_process(configure, processes, tmp_path):
     assert together.history[-1].train_loss == pytest.approx(alone.history[-1].train_loss, rel=1e-5)
 
 
-@pytest.mark.parametrize("mask", ["mask=snip_90", "mask=rigl_90 mask.every=2"])
+@pytest.mark.parametrize(
+    "mask", ["mask=snip_90", "mask=rigl_90 mask.every=2", "mask=acdc_90", "mask=granet_90 mask.every=2"]
+)
 def test_ranks_end_with_equal_weights_masks_and_statistics(configure, processes, tmp_path, mask):
     first, second = run_ranks(processes, configure("baseline=false", *mask.split()), tmp_path, batch_norm=True)
     assert any(key.endswith(".mask") for key in first)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_two_ranks_distil_from_a_baseline_that_only_the_leader_has(configure, processes, tmp_path):
+    config, port = configure("mask=feather_90", "mask.teacher=baseline", "epochs=1"), free_port()
+    outputs = config.output, str(tmp_path / "other node")
+    ranks = [(replace(config, output=outputs[rank]), rank, port, False, tmp_path / f"{rank}.pt") for rank in range(2)]
+    assert run_all([processes.Process(target=workers.train_as_rank, args=rank) for rank in ranks]) == [0, 0]
+    first, second = (torch.load(rank[-1], weights_only=True) for rank in ranks)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert not Path(outputs[1]).exists()
+    with workers.without_batch_norm():
+        train_arms(replace(config, output=str(tmp_path / "alone")))
+    (alone,) = (tmp_path / "alone").glob("*feather*/checkpoint.pt")
+    torch.testing.assert_close(first, read_checkpoint(alone)["model"], rtol=1e-3, atol=1e-4)
 
 
 MIXING = ("augment.mixup=1", "augment.cutmix=1")

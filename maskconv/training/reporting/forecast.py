@@ -20,7 +20,7 @@ _LONG_SECONDS = 3600
 
 def announce_cpu_time(config: Config, hardware: Hardware, processes: int) -> None:
     """Only CIFAR's size is known before it is loaded. Other data gets its forecast after the first steps."""
-    if hardware.device.type != "cpu" or config.data.name not in CIFARS:
+    if hardware.device.type != "cpu" or config.data.name not in CIFARS or not config.epochs:
         return
     try:
         pace = processes * _images_per_second(config, hardware)

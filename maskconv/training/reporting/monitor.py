@@ -34,6 +34,7 @@ class Monitor:
     def steps_read(self, step: int, values: dict[str, float]) -> None: ...
     def pace_known(self, step: int, seconds_per_step: float) -> None: ...
     def epoch_done(self, step: int, record: EpochRecord) -> None: ...
+    def evaluated(self, test: dict[str, float]) -> None: ...
     def run_done(self, step: int, result: RunResult) -> None: ...
     def close(self) -> None: ...
 
@@ -69,20 +70,17 @@ class LeaderMonitor(Monitor):
         log.info("  Expected training time: %s for this run%s.", duration(remaining), others)
 
     def epoch_done(self, step: int, record: EpochRecord) -> None:
-        layers = count_weights(self._model)
-        sparsity = total_sparsity(layers)
-        self._board.scalars("test", {"loss": record.test_loss, "top1": record.top1, "top5": record.top5}, step)
-        by_layer = {layer.name: total_sparsity([layer]) for layer in layers}
-        self._board.scalars("sparsity", {"total": sparsity, **by_layer}, step)
-        if self._run.arm != "stock" and (record.epoch == self._epochs or not self._pictured):
-            self._pictured = True
-            self._board.masks(live_weights(self._model), step)
+        sparsity = self._show_model(step, {"loss": record.test_loss, "top1": record.top1, "top5": record.top5})
         log.info(
             "  epoch %d/%d: loss %.3f, train top-1 %.2f, test top-1 %.2f, top-5 %.2f, sparsity %.1f%%, %s",
             *(record.epoch, self._epochs, record.train_loss, record.train_top1, record.top1, record.top5),
             *(100 * sparsity, duration(record.seconds)),
         )
         self._compare_with_baseline(step, record)
+
+    def evaluated(self, test: dict[str, float]) -> None:
+        figures = test["top1"], test["top5"], 100 * self._show_model(0, test)
+        log.info("  without training: test top-1 %.2f, top-5 %.2f, sparsity %.1f%%", *figures)
 
     def run_done(self, step: int, result: RunResult) -> None:
         settings = {"mask": result.mask, "arm": result.arm, "seed": result.seed, **result.recipe, **result.treatment}
@@ -92,6 +90,18 @@ class LeaderMonitor(Monitor):
     def close(self) -> None:
         self._bar.close()
         self._board.close()
+
+    def _show_model(self, step: int, test: dict[str, float]) -> float:
+        """Write the test figures, the sparsities and, the first and last time, the masks. Returns the sparsity."""
+        layers = count_weights(self._model)
+        sparsity = total_sparsity(layers)
+        self._board.scalars("test", test, step)
+        by_layer = {layer.name: total_sparsity([layer]) for layer in layers}
+        self._board.scalars("sparsity", {"total": sparsity, **by_layer}, step)
+        if self._run.arm != "stock" and (step == self._steps or not self._pictured):
+            self._pictured = True
+            self._board.masks(live_weights(self._model), step)
+        return sparsity
 
     def _compare_with_baseline(self, step: int, record: EpochRecord) -> None:
         baseline = self._outlook.baseline

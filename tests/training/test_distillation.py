@@ -1,0 +1,99 @@
+"""The loss, and where the teacher comes from."""
+
+import copy
+import logging
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from maskconv.machine.world import World
+from maskconv.models import build_model
+from maskconv.runs.identity import plan_runs
+from maskconv.training.arms import Learner
+from maskconv.training.distillation import Teacher
+from maskconv.training.engine import Engine
+from maskconv.training.experiment import open_session, train_arms
+from maskconv.training.loop import Training
+from maskconv.training.reporting.monitor import Outlook
+from maskconv.utils.errors import UserError
+from tests.training.test_experiment import CPU, after_step, crash, folders, weights
+
+
+def test_a_step_descends_hintons_loss(configure):
+    """His equation 2: a soft target's gradient is (q - p) / T, and he weights it by T²."""
+    student, teacher = nn.Linear(6, 5), nn.Linear(6, 5)
+    inputs, labels = torch.randn(8, 6), torch.randint(5, (8,))
+    with torch.no_grad():
+        logits = student(inputs)
+        hard = logits.softmax(1) - torch.eye(5)[labels]
+        soft = ((logits / 3).softmax(1) - (teacher(inputs) / 3).softmax(1)) / 3
+    learner = Learner(student, torch.optim.SGD(student.parameters()))
+    engine = Engine(learner, configure("label_smoothing=0"), 1, CPU, World(), Teacher(teacher, 0.7, 3.0))
+    reported, _ = engine.train_step((inputs, labels), 0)
+    torch.testing.assert_close(student.weight.grad, (0.3 * hard + 0.7 * 9 * soft).T @ inputs / 8)
+    torch.testing.assert_close(reported, -logits.log_softmax(1)[range(8), labels].mean())
+    assert teacher.weight.grad is None
+
+
+def train_and_see_teachers(config):
+    seen, blend = [], Teacher.blend
+
+    def watched(teacher, *arguments):
+        loss = blend(teacher, *arguments)
+        seen.append(copy.deepcopy(teacher.model.state_dict()))
+        return loss
+
+    with mock.patch.object(Teacher, "blend", watched):
+        train_arms(config)
+    return seen
+
+
+def test_the_shared_baseline_teaches_a_narrow_run_which_resumes_exactly(configure, tmp_path):
+    plain = configure("mask=channel_50", "kernel=auto", "optimizer.lr=0.01", "data.train_limit=32")
+    config = replace(plain, mask=replace(plain.mask, teacher="baseline"))
+    stock, taught = folders(config)
+    assert stock == folders(plain)[0]
+    assert taught != folders(plain)[1]
+    with mock.patch.object(logging.getLogger("maskconv.training.narrow"), "info") as said:
+        seen = train_and_see_teachers(config)
+    assert "without the dead channels" in said.call_args.args[0]
+    torch.testing.assert_close(seen, [weights(stock)] * 4, rtol=0, atol=0)
+
+    whole = weights(taught)
+    taught.rename(tmp_path / "whole")
+    with after_step(3, crash), pytest.raises(MemoryError):
+        train_arms(config)
+    assert len(train_and_see_teachers(replace(config, baseline=False))) == 2
+    torch.testing.assert_close(weights(taught), whole, rtol=0, atol=0)
+
+    (stock / "checkpoint.pt").unlink()
+    train_arms(config)  # a finished run needs no teacher
+    with pytest.raises(UserError, match=r"checkpoint\.pt, which is gone"):
+        train_arms(replace(config, mask=replace(config.mask, temperature=2.0)))
+
+
+def test_the_starting_weights_teach_unless_their_head_is_new(configure, tmp_path):
+    arguments = "mask.teacher=start", "baseline=false", "epochs=1", f"model.weights={tmp_path / 'start.pth'}"
+    torch.save(build_model("resnet20", 7).state_dict(), tmp_path / "start.pth")
+    with pytest.raises(UserError, match=r"fc\.weight starts afresh"):
+        train_arms(configure(*arguments))
+    assert not (tmp_path / "runs").exists()
+    classes = len(open_session(configure(), CPU, World()).dataset.classes)
+    torch.save(start := build_model("resnet20", classes).state_dict(), tmp_path / "start.pth")
+    torch.testing.assert_close(train_and_see_teachers(configure(*arguments)), [start] * 4, rtol=0, atol=0)
+
+
+def test_a_student_waits_for_the_launch_that_trains_its_teacher(configure):
+    config = configure("mask.teacher=baseline", "epochs=1", "data.train_limit=16")
+    session = open_session(config, CPU, World())
+    stock, taught = plan_runs(config, session.dataset, CPU, 1)
+
+    def finish_elsewhere(seconds):
+        assert not taught.folder.exists()
+        Training(stock, session, Outlook()).train()
+
+    with stock.claim(), mock.patch("maskconv.training.experiment.time", sleep=mock.Mock(side_effect=finish_elsewhere)):
+        assert [result.arm for result in train_arms(config)] == ["stock", "masked"]
