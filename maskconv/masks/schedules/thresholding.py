@@ -4,7 +4,6 @@ A masked weight gets no gradient, so the masks stay open until the last step. Ti
 weights, zeros included, and the schedule holds the dense ones. It lends them to the layers for the optimizer's step.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,11 +14,11 @@ from torch.optim import Optimizer
 from maskconv.conv.hooks import attach
 from maskconv.conv.mask import apply_mask
 from maskconv.masks import budgets, scores
+from maskconv.masks.make import refuse
 from maskconv.masks.patterns import Pattern, Unstructured
 from maskconv.masks.ranking import best_left_out
 from maskconv.masks.schedules.base import Optimizers, Schedule
 from maskconv.masks.schedules.ramp import Cubic
-from maskconv.utils.transfer import read_together
 
 
 class ThresholdSchedule(Schedule):
@@ -101,9 +100,8 @@ class ThresholdSchedule(Schedule):
     def _write_thresholded(self, least: float = 0.0) -> None:
         """Give each layer its thresholded weights, none smaller than the share `least` of the threshold."""
         sizes = {name: w.to(torch.promote_types(w.dtype, torch.float32)).abs() for name, w in self._dense.items()}
-        for name, total in zip(sizes, read_together(size.sum() for size in sizes.values()), strict=True):
-            if not math.isfinite(total):
-                raise ValueError(f"Layer {name!r} has NaN or infinite weights. Load an earlier checkpoint.")
+        diverged = {name: ~size.sum().isfinite() for name, size in sizes.items()}
+        refuse(diverged, "Layer {!r} has NaN or infinite weights. Load an earlier checkpoint.")
         for name, threshold in self._thresholds(sizes).items():
             size = self.shrink(sizes[name], threshold) if threshold else sizes[name]
             size = size.clamp_(min=least * threshold) if least else size
