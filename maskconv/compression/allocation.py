@@ -1,0 +1,75 @@
+"""Reaching a goal with the least error: a sparsity for each layer."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from maskconv.compression.goals import Goal
+from maskconv.compression.study import Study
+from maskconv.masks.patterns import Pattern
+
+LEVELS = (0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.86, 0.9, 0.93, 0.95, 0.97, 0.985, 0.995)
+_MEASURED_LEVEL = 0.8
+
+
+class Point(NamedTuple):
+    sparsity: float
+    price: float
+    error: float
+
+
+def choose_sparsities(study: Study, present: Mapping[str, float], pattern: Pattern, goal: Goal) -> dict[str, float]:
+    """A sparsity for each layer, at least its `present` one. The layers that cannot be fitted keep theirs."""
+    saved = sum(goal.price(name, 0) - goal.price(name, sparsity) for name, sparsity in present.items())
+    prices = {
+        name: {level: goal.price(name, level) for level in (sparsity, *LEVELS) if level >= sparsity}
+        for name, sparsity in present.items()
+        if name in study.layers
+    }
+    goal.check(saved + sum(price[present[name]] - min(price.values()) for name, price in prices.items()))
+    errors = survey(study, prices, pattern)
+    curves = {
+        name: [Point(level, price, errors[name].get(level, 0.0)) for level, price in by_level.items()]
+        for name, by_level in prices.items()
+    }
+    return {**present, **allocate(curves, goal.share * goal.total - saved, goal.linear)}
+
+
+def survey(study: Study, names: Iterable[str], pattern: Pattern) -> dict[str, dict[float, float]]:
+    """The error of the model's output if one layer is pruned and fitted, by layer and for each of `LEVELS`.
+
+    The layer's own error gives the curve's shape. It leaves out how errors add up across positions, so one run of the
+    whole model gives the curve's height.
+    """
+    curves = {}
+    for name, problem in study.problems(names, "Measuring layers"):
+        errors, height = {}, 1.0
+        path = problem.path(study.selector(name, pattern), [level for level in LEVELS for _ in range(2)])
+        for level, _, (weight, _) in zip(LEVELS, path, path, strict=True):
+            errors[level] = problem.error(weight)
+            if level == _MEASURED_LEVEL and errors[level] > 0:
+                height = study.error_with(name, problem, weight) / errors[level]
+        curves[name] = {level: height * error for level, error in errors.items()}
+    return curves
+
+
+def allocate(curves: Mapping[str, list[Point]], saving: float, interpolate: bool) -> dict[str, float]:
+    """The sparsities that lower the price by `saving` from each curve's first point, by the cheapest steps in error.
+
+    With `interpolate`, the last step is taken only as far as is needed.
+    """
+    reached = {name: curve[0] for name, curve in curves.items()}
+    sparsities = {name: point.sparsity for name, point in reached.items()}
+    while saving > 0 and (
+        steps := [
+            ((point.error - here.error) / (here.price - point.price), name, point)
+            for name, here in reached.items()
+            for point in curves[name]
+            if point.sparsity > here.sparsity and point.price < here.price
+        ]
+    ):
+        _, name, point = min(steps)
+        here, reached[name] = reached[name], point
+        share = min(1, saving / (here.price - point.price)) if interpolate else 1
+        sparsities[name] += share * (point.sparsity - here.sparsity)
+        saving -= here.price - point.price
+    return sparsities

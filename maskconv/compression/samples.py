@@ -1,0 +1,62 @@
+"""Taking a model's inputs out of the user's batches."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maskconv.utils.arguments import check_count
+from maskconv.utils.calling import tensors_in
+from maskconv.utils.private import tree_map_only
+
+# Input elements in one piece: 14 images of 224 pixels, whose backward pass through ResNet50 takes about 1 GB.
+_PIECE = 2**21
+
+
+def read_inputs(batches: Iterable[Any], samples: int) -> list[Any]:
+    """The inputs of the first batches, until they hold `samples`. Of an (input, target) pair, the target is dropped."""
+    samples = check_count("samples", samples)
+    if isinstance(batches, Tensor) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"batches must yield inputs or (input, target) pairs, and is a {type(batches).__name__}. "
+            "Pass a DataLoader, or write [images] for a single batch."
+        )
+    inputs: list[Any] = []
+    for batch in batches:
+        input = batch[0] if isinstance(batch, tuple | list) and batch else batch
+        if not tensors_in(input):
+            raise TypeError(f"A batch must hold a tensor, not only {input!r:.60}.")
+        if not all(tensor.isfinite().all() for tensor in tensors_in(input)):
+            raise ValueError(f"Batch {len(inputs)} holds NaN or infinite values. Leave it out.")
+        inputs.append(input[:samples] if isinstance(input, Tensor) else input)
+        if (samples := samples - sample_count(input)) <= 0:
+            break
+    if not inputs:
+        raise ValueError("batches is empty. Give about 2,000 inputs like those that the model will meet.")
+    return inputs
+
+
+def sample_count(input: Any) -> int:
+    """Detectors take a list of images. All other inputs have the batch first."""
+    return len(input) if isinstance(input, list) else len(tensors_in(input)[0])
+
+
+def in_pieces(inputs: list[Any]) -> Iterator[Any]:
+    """Plain tensors are joined and split to one size, so that time and memory do not depend on the loader's."""
+    for shape, alike in itertools.groupby(inputs, lambda input: input.shape[1:] if isinstance(input, Tensor) else None):
+        if shape is None:
+            yield from alike
+        else:
+            joined = torch.cat(list(alike))
+            yield from joined.tensor_split(max(1, min(math.ceil(joined.numel() / _PIECE), len(joined) // 2)))
+
+
+def for_model(input: Any, model: nn.Module) -> Any:
+    """A copy, which the model may change in place, on its device and in its dtype."""
+    like = next(model.parameters(), torch.empty(0))
+    return tree_map_only(
+        Tensor, lambda x: x.to(like.dtype if x.is_floating_point() else x.dtype).to(like.device, copy=True), input
+    )

@@ -1,0 +1,152 @@
+"""One layer's least-squares problem: which weights to keep, and their values, so that its output stays the same.
+
+Choice and values alternate by ADMM while the sparsity rises (Boža 2024, "Fast and Effective Weight Update for Pruned
+Large Language Models"). Matrices are (group, filter, entry of a patch).
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+Select = Callable[[Tensor, float], Tensor]
+"""From scores and a sparsity to a mask."""
+
+_PENALTY = 0.7  # ADMM's rho, beside a diagonal of ones
+_ROUNDS = 20
+
+
+class Problem:
+    """Find `w` with `w @ patch` near `weight @ dense_patch`, from `pairs` of (patches, dense patches).
+
+    Args:
+        importance: What a squared error in each filter's output costs.
+        centred: The layer has a bias, or a batch norm after it, that can take up the mean error.
+    """
+
+    def __init__(
+        self, weight: Tensor, pairs: Iterable[tuple[Tensor, Tensor]], importance: Tensor, centred: bool
+    ) -> None:
+        self.weight = weight
+        gram, cross, dense_variance, count = self._gather(pairs, centred)
+        # In these units every entry has a variance near 1 and every filter counts alike, so magnitudes can be compared.
+        self._rows = _floored_root(importance).view(*weight.shape[:2], 1)
+        columns = _floored_root((gram.diagonal(dim1=1, dim2=2)[:, None] + dense_variance) / 2)
+        self._units = self._rows * columns
+        self._start = weight * self._units
+        # Damping holds the weights near the trained ones, the more so the fewer patches there are for each.
+        self._damping = 0.02 + 0.3 * weight.shape[2] / count
+        self._hessian = gram.div_(columns).div_(columns.mT)
+        self._hessian.diagonal(dim1=1, dim2=2).add_(self._damping)
+        self._pull = cross * self._rows / columns + self._damping * self._start
+
+    def _gather(self, pairs: Iterable[tuple[Tensor, Tensor]], centred: bool) -> tuple[Tensor, Tensor, Tensor, int]:
+        """The patches' covariance with themselves and with the dense output, and the dense patches' variance."""
+        groups, _, size = self.weight.shape
+        gram, cross = self.weight.new_zeros(groups, size, size), torch.zeros_like(self.weight)
+        origins, sums = self.weight.new_zeros(2, 2, groups, 1, size)
+        squares, output_squares, count = torch.zeros_like(sums[0]), torch.zeros_like(self.weight[..., :1]), 0
+        for pair in pairs:
+            if centred and not count:  # squares about a point near the mean lose no digits
+                origins = torch.stack([each.mean(1, keepdim=True) for each in pair])
+            patches, dense = both = torch.stack(pair).sub_(origins)
+            output = self.weight @ dense.mT
+            gram.baddbmm_(patches.mT, patches)
+            cross.baddbmm_(output, patches)
+            sums += centred * both.sum(2, keepdim=True)
+            squares += dense.square().sum(1, keepdim=True)
+            output_squares += output.square().sum(2, keepdim=True)
+            count += patches.shape[1]
+        count = max(count, 1)  # a pruned model may no longer take the branch, and damping then keeps the weights
+        mean, dense_mean = sums / count
+        output_mean = self.weight @ dense_mean.mT
+        self._means, self._output_variance = origins + sums / count, output_squares / count - output_mean.square()
+        gram.div_(count).baddbmm_(mean.mT, mean, alpha=-1)
+        cross.div_(count).baddbmm_(output_mean, mean, alpha=-1)
+        return gram, cross, squares / count - dense_mean.square(), count
+
+    def path(self, select: Select, sparsities: Iterable[float]) -> Iterator[tuple[Tensor, Tensor]]:
+        """The weights and their mask after one round at each of `sparsities`."""
+        identity = torch.eye(self._hessian.shape[1], device=self._hessian.device)
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(self._hessian + _PENALTY * identity))
+        sparse, debt = self._start, torch.zeros_like(self._start)
+        for sparsity in sparsities:
+            wish = (self._pull + _PENALTY * (sparse - debt)) @ inverse + debt
+            mask = select(wish.square(), sparsity)
+            sparse = wish * mask
+            debt = wish - sparse
+            yield sparse / self._units, mask
+
+    def prune(self, select: Select, sparsity: float) -> tuple[Tensor, Tensor]:
+        ramp = [sparsity * (1 - (1 - step / _ROUNDS) ** 3) for step in range(1, _ROUNDS + 1)]
+        weight, mask = deque(self.path(select, ramp), maxlen=1).pop()
+        return self._refine(weight, mask, 5), mask
+
+    def fit(self, mask: Tensor) -> Tensor:
+        """The best weights under `mask`, exactly so if it removes whole filters and whole entries of the patch."""
+        used = mask.any(1, keepdim=True)
+        hessian = self._hessian * used * used.mT
+        hessian.diagonal(dim1=1, dim2=2).add_(~used[:, 0])
+        weight = torch.cholesky_solve((self._pull * used).mT, torch.linalg.cholesky(hessian)).mT / self._units * mask
+        return weight if torch.equal(mask, used & mask.any(2, keepdim=True)) else self._refine(weight, mask, 40)
+
+    def _refine(self, weight: Tensor, mask: Tensor, rounds: int) -> Tensor:
+        """Conjugate gradients, for each filter on its live weights."""
+        scaled = weight * self._units
+        direction = residual = (self._pull - scaled @ self._hessian) * mask
+        norm = residual.square().sum(2, keepdim=True)
+        for _ in range(rounds):
+            curved = direction @ self._hessian * mask
+            step = (norm / (direction * curved).sum(2, keepdim=True)).nan_to_num(0, 0, 0)
+            scaled, residual = scaled + step * direction, residual - step * curved
+            norm, previous = residual.square().sum(2, keepdim=True), norm
+            direction = residual + (norm / previous).nan_to_num(0, 0, 0) * direction
+        return scaled / self._units
+
+    def recalibrated(self, weight: Tensor) -> Tensor:
+        """`weight` with each filter's output as widely spread as the dense one's, by a factor of at most 2.
+
+        Least squares narrow it, and behind each ReLU a narrower signal is also a lower one.
+        """
+        scaled = weight * self._units
+        variance = ((scaled @ self._hessian - self._damping * scaled) * scaled).sum(2, keepdim=True) / self._rows**2
+        return weight * (self._output_variance / variance).nan_to_num(1, 1, 1).clamp(1, 4).sqrt()
+
+    def error(self, weight: Tensor) -> float:
+        """The weighted squared error of `weight` at one position, if the patches are the dense ones."""
+        change = weight * self._units - self._start
+        return float((change @ self._hessian * change).sum())
+
+    def offset(self, weight: Tensor) -> Tensor:
+        """What each filter's output lacks on average with `weight`."""
+        return (self.weight @ self._means[1].mT - weight @ self._means[0].mT).flatten()
+
+    def channel_costs(self, taps: int) -> Tensor:
+        """What removing each input channel adds to the error, when the cheapest go first and the rest make up for them.
+
+        This is the optimal brain surgeon (Hassibi and Stork 1993) for all of a channel's weights at once.
+        """
+        costs = []
+        for weight, hessian in zip(self._start, self._hessian, strict=True):
+            inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian))
+            left = torch.arange(len(hessian) // taps, device=weight.device)
+            cost, at_once = weight.new_zeros(len(left)), max(1, len(left) // 24)
+            while len(left):
+                blocks = inverse.view(len(left), taps, len(left), taps).diagonal(dim1=0, dim2=2).movedim(-1, 0)
+                by_channel = weight.T.reshape(len(left), taps, -1)
+                cost[left] = (torch.linalg.solve(blocks, by_channel) * by_channel).sum((1, 2))
+                stays = torch.ones_like(left, dtype=torch.bool).index_fill_(0, cost[left].argsort()[:at_once], False)
+                kept, left = stays.repeat_interleave(taps), left[stays]
+                coupling = inverse[~kept]
+                correction = torch.linalg.solve(coupling[:, ~kept], coupling[:, kept])
+                weight = weight[:, kept] - weight[:, ~kept] @ correction
+                inverse = inverse[kept][:, kept].addmm_(coupling[:, kept].T, correction, alpha=-1)
+            costs.append(cost)
+        return torch.cat(costs)
+
+
+def _floored_root(squares: Tensor) -> Tensor:
+    """Dead channels must not divide by zero."""
+    squares = squares.clamp(min=0)
+    return (squares + 1e-4 * squares.mean() + 1e-16).sqrt()

@@ -1,0 +1,126 @@
+"""What pruning keeps of a trained CIFAR-100 ResNet50, without training and with it. Repeat the command to resume.
+
+WEIGHTS is the checkpoint.pt of `python train.py mask=stock experiment=finetune`, or any file that model.weights takes.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import torch_pruning
+from torch import Tensor, nn
+from torch.nn.utils import prune
+
+import maskconv
+from maskconv.config.compose import compose
+from maskconv.data import Dataset, load_dataset
+from maskconv.machine.allocator import tune_allocator
+from maskconv.models import build_model
+from maskconv.training.experiment import train_arms
+from maskconv.utils.files import save_tensors, write_text
+
+SIDE, SAMPLES = 64, 2048
+GOALS: dict[str, dict] = {
+    "80%": {"sparsity": 0.8},
+    "50%": {"sparsity": 0.5},
+    "90%": {"sparsity": 0.9},
+    "2:4": {"pattern": "2:4"},
+    "30% of MACs, by channels": {"macs": 0.3, "pattern": "channel"},
+}
+# Gradual pruning gets as many updates as GraNet makes in one epoch.
+SCHEDULES = ["magnitude_90", "gradual_90 mask.every=20", "granet_90", "acdc_90", "st3_90", "feather_90"]
+
+
+def prepared(dataset: Dataset, pixels: Tensor, side: int = SIDE) -> list[Tensor]:
+    mean, std = (torch.tensor(values).view(3, 1, 1) for values in (dataset.mean, dataset.std))
+    batches = (F.interpolate((part / 255 - mean) / std, side, mode="bilinear") for part in pixels.split(64))
+    return [batch.contiguous(memory_format=torch.channels_last) for batch in batches]
+
+
+def training_sample(dataset: Dataset, count: int) -> Tensor:
+    return torch.randperm(len(dataset.train.labels), generator=torch.Generator().manual_seed(0))[:count]
+
+
+@torch.no_grad()
+def top1(model: nn.Module, batches: list[Tensor], labels: Tensor) -> float:
+    model.eval()
+    return round(100 * float((torch.cat([model(x).argmax(1) for x in batches]) == labels).float().mean()), 2)
+
+
+def by_torch_prune(model: nn.Module, batches: list[Tensor], sparsity: float) -> None:
+    weights = [(layer, "weight") for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+    prune.global_unstructured(weights, prune.L1Unstructured, amount=sparsity)
+    for layer, name in weights:
+        prune.remove(layer, name)
+    maskconv.recalibrate(model, batches)
+
+
+def by_torch_pruning(model: nn.Module, batches: list[Tensor], macs: float) -> None:
+    """The same share of each group's channels, raised in small steps until the MACs are gone."""
+    example, importance = batches[0][:1], torch_pruning.importance.GroupMagnitudeImportance()
+    allowed = (1 - macs) * maskconv.summary(model, example).macs
+    pruner = torch_pruning.pruner.MetaPruner(
+        model, example, importance, pruning_ratio=0.5, iterative_steps=100, ignored_layers=[model.fc]
+    )
+    while maskconv.summary(model, example).macs > allowed:
+        pruner.step()
+    maskconv.recalibrate(model, batches)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("weights")
+    parser.add_argument("overrides", nargs="*", help="train.py's key=value pairs, for the runs that train")
+    parser.add_argument("--root", help="as data.root")
+    parser.add_argument("--output", type=Path, default=Path("runs/compression"))
+    parser.add_argument("--train", action="store_true", help="also train for one epoch each: hours on a CPU")
+    options = parser.parse_args()
+    tune_allocator()
+    dataset = load_dataset("cifar100", options.root)
+    calibration = prepared(dataset, dataset.train.images[training_sample(dataset, SAMPLES)])
+    test = prepared(dataset, dataset.test.images)
+
+    def without_training(name: str, method: Callable[..., object], keep: Path | None = None) -> None:
+        record = options.output / f"{name.replace(':', ' of ')}.json"
+        if not record.exists():
+            model = build_model("resnet50", 100, "imagenet", options.weights).eval()
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            start = time.process_time()
+            method(model, calibration)
+            minutes = (time.process_time() - start) / 60
+            if keep is not None:
+                save_tensors(keep, model.state_dict())
+            write_text(record, json.dumps({"top1": top1(model, test, dataset.test.labels), "minutes": minutes}))
+        print("| {} | {top1:.2f} | {minutes:.1f} |".format(name, **json.loads(record.read_bytes())), flush=True)
+
+    def with_training(name: str, weights: object, *overrides: str) -> None:
+        common = ["experiment=finetune", "epochs=1", "baseline=false", f"output='{options.output}'"]
+        root = [f"data.root='{options.root}'"] if options.root else []
+        (result,) = train_arms(compose([*common, *root, f"model.weights='{weights}'", *overrides, *options.overrides]))
+        trained.append(f"| {name} | {result.top1:.2f} | {result.sparsity:.1%} | {result.epochs} |")
+
+    files = {name: options.output / f"compressed-{index}.pt" for index, name in enumerate(GOALS)}
+    print("| Method | Top-1 | Minutes of CPU time |\n| --- | ---: | ---: |")
+    without_training("dense", lambda *_: None)
+    for name, goal in GOALS.items():
+        without_training(f"compress, {name}", partial(maskconv.compress, **goal), files[name])
+    for sparsity in (0.5, 0.8, 0.9):
+        without_training(f"torch.nn.utils.prune, {sparsity:.0%}", partial(by_torch_prune, sparsity=sparsity))
+    without_training("Torch-Pruning, 30% of MACs", partial(by_torch_pruning, macs=0.3))
+    if options.train:
+        trained = ["| Method, one seed | Top-1 | Sparsity | Epochs |\n| --- | ---: | ---: | ---: |"]
+        with_training("dense", options.weights, "mask=stock")
+        for name, file in files.items():
+            with_training(f"compress, {name}", file, "mask=file", f"mask.path='{file}'")
+        for schedule in SCHEDULES:
+            with_training(schedule, options.weights, *f"mask={schedule}".split())
+        print("\n".join(trained))
+
+
+if __name__ == "__main__":
+    main()
