@@ -35,7 +35,7 @@ class MaskWarning(UserWarning):
 def make_masks(
     model: nn.Module,
     sparsity: float,
-    score: str | Score = "magnitude",
+    score: str | Score | None = None,
     budget: BudgetChoice = "global",
     pattern: PatternChoice = "unstructured",
     *,
@@ -53,15 +53,16 @@ def make_masks(
 
     Args:
         sparsity: The share of the weights to remove; with `pattern="channel"`, of each group's channels.
-        score: A name in `SCORES`, or `score(weight, ...)`. The highest scores stay.
+        score: A name in `SCORES`, or `score(weight, ...)`. The highest scores stay. By default "magnitude", or
+            "noise_taylor" with `pattern="channel"`.
         budget: A name in `BUDGETS`, `budget(scores, sparsity)`, or a mapping from layer names or globs to
             sparsities, under which the other layers get `sparsity`.
         pattern: A name in `PATTERNS`, "N:M", a block size such as "8x1", or `pattern(scores, sparsity)`.
         exclude: Names or glob patterns of layers, or of the blocks that hold them, to leave out.
         batches: (input, target) pairs for the scores that need data. All of them are used.
         loss: `loss(output, target)`, by default cross-entropy, for GraSP of the logits over 200.
-        example_input: A batch, or a tuple of the model's arguments, for SynFlow and coupled channels. By default the
-            first of `batches`, or else an image of the first of 32, 64, 224 and 28 pixels that the model takes.
+        example_input: A batch, or a tuple of the model's arguments, for methods that run it without data. By default
+            the first of `batches`, or else an image of the first of 32, 64, 224 and 28 pixels that the model takes.
         generator: A CPU generator that seeds random scores, by default the global one.
         iterations: Reach the sparsity in so many rounds, scoring anew in each. By default 100 for SynFlow, else 1.
     """
@@ -72,7 +73,10 @@ def make_masks(
 def resolve(sparsity: float, score: Any, budget: Any, pattern: Any) -> tuple[float, Score, Budget, Pattern]:
     """Look the choices up and refuse those that contradict each other. Under a table, the budget is uniform."""
     sparsity = check_share("sparsity", sparsity)
-    score, found = look_up("score", score, SCORES), find_pattern(pattern)
+    found = find_pattern(pattern)
+    if score is None:
+        score = "noise_taylor" if isinstance(found, CoupledChannels) else "magnitude"
+    score = look_up("score", score, SCORES)
     scores.requests_of(score)
     if isinstance(budget, Mapping):
         for key, share in budget.items():
@@ -111,7 +115,7 @@ class Method:
         self,
         model: nn.Module,
         sparsity: float,
-        score: str | Score = "magnitude",
+        score: str | Score | None = None,
         budget: BudgetChoice = "global",
         pattern: PatternChoice = "unstructured",
         exclude: str | Iterable[str] = (),
@@ -206,6 +210,10 @@ class Method:
         if for_flow is not None:
             for_flow.linearise()
             example = for_flow.example(self._example())
+        for_noise = Probe(self.model, self.layers) if "noise_gradient" in self.requests else None
+        if for_noise is not None:
+            for_noise.model.eval()
+            template = for_noise.example(self._example())
 
         def measure(live: Masks) -> Signals:
             signals: Signals = {}
@@ -215,6 +223,9 @@ class Method:
             if for_flow is not None:
                 for_flow.narrow(live)
                 signals["flow"] = for_flow.flow(example)
+            if for_noise is not None:
+                for_noise.narrow(live)
+                signals["noise_gradient"] = for_noise.noise_gradient(template)
             return signals
 
         return measure
@@ -271,6 +282,8 @@ def refuse(flags: Mapping[str, Tensor], message: str) -> None:
 
 def _warn_of_silent_layers(signals: Signals) -> None:
     for kind, by_layer in signals.items():
+        if kind == "noise_gradient":  # its score falls back on magnitudes
+            continue
         flags = read_together(values.any() for values in by_layer.values())
         if silent := [name for name, flag in zip(by_layer, flags, strict=True) if not flag]:
             warnings.warn(

@@ -13,11 +13,13 @@ from maskconv.conv.function import effective_weight
 from maskconv.masks.layers import Layers, mask_of, weight_of
 from maskconv.utils.calling import call, copy_model, kept_random_state, tensors_in, unwrap
 from maskconv.utils.distributed import sum_over_ranks
-from maskconv.utils.private import _ConvNd, tree_map_only
+from maskconv.utils.private import _BatchNorm, _ConvNd, tree_map_only
 
 Batches = Iterable[Sequence[Any]]
 Loss = Callable[[Any, Any], Tensor]
 _GUESSED_SIZES = (32, 64, 224, 28)
+_NOISE_SAMPLES = 16
+_NOISE_ELEMENTS = 2**22  # limits the memory: inputs above 295 pixels get fewer samples
 
 
 @contextmanager
@@ -70,9 +72,7 @@ class Probe:
         """The model's input, on its device and in its dtype. If none is `given`, an image that it accepts."""
         like = self.weights[0]
         if given is not None:
-            return tree_map_only(
-                Tensor, lambda x: x.to(like.device, like.dtype if x.is_floating_point() else None, copy=True), given
-            )
+            return tree_map_only(Tensor, lambda x: _copy_like(x, like), given)
         failure = None
         first = next((module for module in self.model.modules() if isinstance(module, _ConvNd | nn.Linear)), None)
         if isinstance(first, _ConvNd):
@@ -109,6 +109,40 @@ class Probe:
         outputs = [output for output in tensors_in(call(self.model, ones)) if output.is_floating_point()]
         total = torch.stack([output.sum() for output in outputs]).sum()
         return dict(zip(self.layers, self._gradients(total), strict=True))
+
+    def noise_gradient(self, example: Any) -> dict[str, Tensor]:
+        """The gradient of a random projection of the output, for seeded noise in the shape of `example`.
+
+        Batch norms take the noise's own statistics, which puts each channel in the range that it has on real data.
+        """
+        sizes = [x[:1].numel() for x in tensors_in(example) if x.is_floating_point()]
+        samples = min(_NOISE_SAMPLES, max(2, _NOISE_ELEMENTS // max([1, *sizes])))
+        for module in self.model.eval().modules():
+            if isinstance(module, _BatchNorm):
+                module.training, module.momentum = bool(sizes), 0.0  # repeated integers may have no variance
+        try:
+            value = self._project_noise(example, samples)
+        except Exception:  # the batch size is written into the model, or an input has no batch axis
+            self.model.eval()
+            value = self._project_noise(example, None)
+        # Noise can overflow half precision or leave a function's domain. Such a layer counts as having no gradient.
+        gradients = [_widened(gradient).where(gradient.isfinite().all(), 0) for gradient in self._gradients(value)]
+        sum_over_ranks(gradients)  # their rounding and their integer inputs can differ
+        return dict(zip(self.layers, gradients, strict=True))
+
+    def _project_noise(self, example: Any, samples: int | None) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+
+        def noise(like: Tensor) -> Tensor:
+            return _copy_like(torch.randn(like.shape, generator=generator, dtype=torch.float32, device="cpu"), like)
+
+        def draw(x: Tensor) -> Tensor:
+            x = x.clone() if samples is None else x[torch.arange(samples, device=x.device) % len(x)]
+            return noise(x) if x.is_floating_point() else x
+
+        outputs = tensors_in(call(self.model, tree_map_only(Tensor, draw, example)))
+        terms = ((_widened(output) * noise(output)).sum() for output in outputs if output.is_floating_point())
+        return sum(terms, torch.zeros(()))
 
     def derivatives(self, wanted: Sequence[str], batches: Batches, loss: Loss) -> dict[str, dict[str, Tensor]]:
         """Those of `gradient`, `squared_gradient` and `hessian_gradient` that are `wanted`, each by layer."""
@@ -155,6 +189,11 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise TypeError("batches must hold (input, target) pairs. For a single batch, write [(input, target)].")
     return batch[0], batch[1]
+
+
+def _copy_like(values: Tensor, like: Tensor) -> Tensor:
+    """In two steps, as MPS gives wrong values where one `to` both moves and converts."""
+    return (values.to(like.dtype) if values.is_floating_point() else values).to(like.device, copy=True)
 
 
 def _widened(values: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ A score is a function from one layer's weight to a tensor of its shape. It gets 
 - `squared_gradient`: the mean over the batches of each one's squared gradient.
 - `hessian_gradient`: the Hessian of the mean loss times its gradient.
 - `flow`: the gradient of the summed output for an input of ones, with every parameter made positive.
+- `noise_gradient`: of a random projection of the output, for noise as input, with batch norms in training mode.
 - `generator`, `layer`, `name`: a CPU `torch.Generator`, the module and its name.
 """
 
@@ -19,7 +20,7 @@ from torch import Tensor
 Score = Callable[..., Tensor]
 
 FROM_DATA = ("gradient", "squared_gradient", "hessian_gradient")
-_AVAILABLE = (*FROM_DATA, "flow", "generator", "layer", "name")
+_AVAILABLE = (*FROM_DATA, "flow", "noise_gradient", "generator", "layer", "name")
 
 
 class Needs(NamedTuple):
@@ -77,6 +78,15 @@ def taylor(weight: Tensor, squared_gradient: Tensor) -> Tensor:
     return weight.square() * squared_gradient
 
 
+@Needs(copy=False)
+def noise_taylor(weight: Tensor, noise_gradient: Tensor) -> Tensor:
+    """Taylor's score without data. Unlike magnitude, it sees a batch norm's scale and shift.
+
+    The second term is too small to count, except where the gradient is zero, as behind a zeroed norm.
+    """
+    return (weight * noise_gradient).square() + 2.0**-100 * weight.abs()
+
+
 SCORES: dict[str, Score] = {
     "magnitude": magnitude,
     "random": random,
@@ -85,6 +95,7 @@ SCORES: dict[str, Score] = {
     "grasp": grasp,
     "synflow": synflow,
     "taylor": taylor,
+    "noise_taylor": noise_taylor,
 }
 
 

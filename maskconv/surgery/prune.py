@@ -16,7 +16,7 @@ from maskconv.utils.calling import Model
 def prune(
     model: Model,
     sparsity: float,
-    score: Any = "magnitude",
+    score: Any = None,
     budget: Any = "global",
     pattern: Any = "unstructured",
     *,
@@ -26,6 +26,9 @@ def prune(
     """`convert`, `make_masks` and `set_masks` in one, in place. Returns the model, which a failure leaves unchanged.
 
     It takes the keywords of both `convert` and `make_masks`.
+
+    It only sets masks, which can cost a trained model nearly all of its accuracy. For such a model, use
+    `maskconv.compress` instead, or at least call `maskconv.recalibrate` afterwards.
     """
     for_convert, for_masks = (
         {name: keywords.pop(name) for name in _keywords_of(function) if name in keywords}

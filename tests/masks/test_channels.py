@@ -77,10 +77,70 @@ def test_half_of_the_channels_can_be_removed_without_changing_the_output(build):
 def test_the_weakest_channels_go_from_writer_and_reader_and_outputs_stay():
     model = nn.Sequential(nn.Conv1d(2, 8, 3), nn.ReLU(), nn.ConvTranspose1d(8, 4, 3))
     strength = model[0].weight.abs().sum((1, 2)) + model[2].weight.abs().sum((1, 2))
-    masks = make_masks(model, 0.25, pattern="channel")
+    masks = make_masks(model, 0.25, "magnitude", pattern="channel")
     live = (strength > strength.kthvalue(2).values).view(8, 1, 1)
     assert torch.equal(masks["0"], live.expand(8, 2, 3))
     assert torch.equal(masks["2"], live.expand(8, 4, 3))
+
+
+@pytest.mark.parametrize(("entry", "value"), [("bias", -50.0), ("weight", 0.0)])
+def test_the_default_removes_the_large_filters_that_their_norm_switches_off(entry, value):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 1)).eval()
+    model[0].weight.data[:4] *= 5
+    getattr(model[1], entry).data[:4] = value
+    default, magnitude = (maskconv.prune(copy.deepcopy(model), 0.5, s, pattern="channel") for s in (None, "magnitude"))
+    torch.testing.assert_close(default(IMAGES), model(IMAGES))
+    assert model(IMAGES).std(0).mean() > 0.01
+    torch.testing.assert_close(magnitude(IMAGES), model[3].bias.view(4, 1, 1).expand(2, 4, 30, 30))
+
+
+@pytest.mark.filterwarnings("error::maskconv.MaskWarning")
+def test_behind_a_zeroed_norm_the_default_follows_magnitude():
+    model = resnet(zero_init_residual=True)
+    default, magnitude = (make_masks(model, 0.5, score, pattern="channel") for score in (None, "magnitude"))
+    assert torch.equal(default["layer1.1.conv2"], magnitude["layer1.1.conv2"])
+    assert not torch.equal(default["conv1"], magnitude["conv1"])
+
+
+class Wrapped(nn.Module):
+    """Its norm sees 1x1 maps, and switches the first four channels off."""
+
+    def __init__(self, run):
+        super().__init__()
+        self.run, self.table = run, nn.Embedding(5, 3)
+        self.body = nn.Sequential(nn.Conv2d(3, 8, 4), nn.BatchNorm2d(8), nn.Softplus(), nn.Conv2d(8, 2, 1))
+        self.body[0].weight.data[:4] *= 5
+        self.body[1].bias.data[:4] = -50
+
+    def forward(self, x, extra=None):
+        return self.run(self, x, extra)
+
+
+ONE, TOKENS = torch.zeros(1, 3, 4, 4), torch.arange(16).view(1, 4, 4) % 5
+
+
+@pytest.mark.parametrize(
+    ("run", "example"),
+    [
+        (lambda m, x, extra: m.body(x), ONE),
+        (lambda m, x, extra: {"out": m.body(x) * extra[:, None, None, None]}, (ONE, torch.tensor([2]))),
+        (lambda m, x, extra: (m.body(x + extra), x.argmax(1)), {"x": ONE, "extra": ONE}),
+        (lambda m, x, extra: m.body(m.table(x).permute(0, 3, 1, 2)), TOKENS),
+        (lambda m, x, extra: m.body(x.view(1, 3, 4, 4)), ONE),
+        (lambda m, x, extra: m.body(x * extra), (ONE, torch.ones(3, 1, 1))),
+    ],
+    ids=["one image", "tuple", "dict", "integers", "fixed batch", "no batch axis"],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_default_takes_any_input(run, example, dtype):
+    masks = make_masks(Wrapped(run).to(dtype), 0.5, pattern="channel", example_input=example)
+    assert masks["body.0"].flatten(1).any(1).tolist() == [False] * 4 + [True] * 4
+
+
+def test_where_noise_gives_no_finite_gradient_the_default_follows_magnitude():
+    model = Wrapped(lambda m, x, extra: (m.body(x) - 1e3).sqrt())
+    default, magnitude = (make_masks(model, 0.5, s, pattern="channel", example_input=ONE) for s in (None, "magnitude"))
+    torch.testing.assert_close(default, magnitude)
 
 
 def test_a_masked_linear_reader_loses_each_position_of_a_channel():

@@ -113,7 +113,7 @@ def test_synflow_does_not_overflow_in_a_deep_network():
     torch.testing.assert_close(scores, scores[0].expand(30))  # the paper's conservation law
 
 
-@pytest.mark.parametrize("score", ["snip", "grasp", "taylor", "synflow"])
+@pytest.mark.parametrize("score", ["snip", "grasp", "taylor", "synflow", "noise_taylor"])
 @pytest.mark.parametrize("pattern", ["unstructured", "channel"])
 def test_scoring_leaves_no_trace(score, pattern):
     layers = [nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4), nn.Dropout(), nn.Conv2d(4, 3, 2), nn.BatchNorm2d(3), nn.Flatten()]

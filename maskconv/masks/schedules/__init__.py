@@ -49,7 +49,7 @@ def make_schedule(
 
 def check_method(
     sparsity: float,
-    score: str | Score = "magnitude",
+    score: str | Score | None = None,
     budget: BudgetChoice = "global",
     pattern: PatternChoice = "unstructured",
     schedule: str | Callable[..., Schedule] = "fixed",
