@@ -21,6 +21,7 @@ mask:
   exclude: []          # layers that stay stock
   linear: false        # mask nn.Linear too
   path: null           # read the masks from this file instead
+  compress: false      # prune and refit model.weights with maskconv.compress, in place of score, budget and schedule
   score_batches: 4     # batches for the scores that need data
   iterations: null     # rounds of scoring and pruning; null is 100 for SynFlow, else 1
   tolerance: 1.0       # points of top-1 that the run may lose against its baseline

@@ -62,6 +62,7 @@ class MaskConfig:
     teacher: str | None = None
     teacher_weight: float = 0.9
     temperature: float = 4.0
+    compress: bool = False
 
     def __post_init__(self) -> None:
         _share("mask.sparsity", self.sparsity)
@@ -77,12 +78,25 @@ class MaskConfig:
         for key in ("teacher_weight", "temperature"):
             if self.teacher is None and getattr(self, key) != getattr(MaskConfig, key):
                 raise UserError(f"mask.{key} has no effect without a teacher. Add mask.teacher=baseline or start.")
+        if self.compress:
+            self._check_compression()
         if self.is_stock and (self.removes_weights or self.transform or self.quadratic or self.teacher):
             raise UserError("mask=stock is the untouched baseline and takes no mask. Start from mask=none instead.")
         if self.name == "file" and self.path is None:
             raise UserError("mask=file needs the file: add mask.path=...")
         if self.path is not None and (self.sparsity or self.layers or self.schedule != "fixed" or self.start):
             raise UserError("mask.path gives fixed masks, so it takes no sparsity or schedule. Use it with mask=file.")
+
+    def _check_compression(self) -> None:
+        usual = {"schedule": "fixed", "score": "magnitude", "budget": "global", "layers": {}, "quadratic": []}
+        for key, value in (usual | dict.fromkeys(("path", "transform", *OPTIONAL_KEYS))).items():
+            if getattr(self, key) != value:
+                raise UserError(
+                    f"mask.compress chooses fixed masks in its own way, and would ignore mask.{key}="
+                    f"{getattr(self, key)}. Start from mask=compress_50 without that key, or set mask.compress=false."
+                )
+        if not self.sparsity:
+            raise UserError("mask.compress needs a mask.sparsity above 0. Give one, or use mask=compress_50.")
 
     @property
     def is_stock(self) -> bool:
@@ -189,6 +203,10 @@ class Config:
         for key, pixels in (("augment.crop", self.augment.crop), ("augment.cutout", self.augment.cutout)):
             _require(pixels < side, key, pixels, f"less than data.image_size ({side})")
         mask = self.mask
+        if mask.compress and self.model.weights is None:
+            raise UserError(
+                f"mask={mask.name} compresses a trained model. Give model.weights, or train under mask=magnitude_50."
+            )
         if mask.teacher == "start" and self.model.weights is None:
             raise UserError(
                 "mask.teacher=start needs trained weights. Give model.weights, or use mask.teacher=baseline."

@@ -1,6 +1,7 @@
 """Building what one arm trains: its model, optimizer and mask schedule."""
 
 import inspect
+import logging
 import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import prune as torch_prune
 
 import maskconv
 from maskconv.config.schema import OPTIONAL_KEYS, Config, MaskConfig
 from maskconv.conv import masked_layers
-from maskconv.data import Dataset
+from maskconv.data import Dataset, Split
 from maskconv.data.batches import Batches
 from maskconv.machine.hardware import Hardware
 from maskconv.machine.world import World
@@ -23,9 +24,16 @@ from maskconv.masks import check_method
 from maskconv.masks.schedules import SCHEDULES
 from maskconv.models import build_model
 from maskconv.models.residual import scale_residual_branches
+from maskconv.runs.checkpoints import FORMAT_VERSION, read_checkpoint
 from maskconv.runs.identity import Run
 from maskconv.training.optimizers import build_optimizer
 from maskconv.utils.errors import UserError, first_line
+from maskconv.utils.files import save_tensors
+
+log = logging.getLogger(__name__)
+
+COMPRESSED_FILE = "compressed.pt"
+_COMPRESSION_IMAGES = 2048
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,10 @@ def build_learner(run: Run, session: Session) -> Learner:
         with _blame(run.config.mask):
             return _masked_learner(model, run, session)
     if run.arm == "reference":
-        masked = build_learner(replace(run, arm="masked"), session).model
+        treatment = run.treatment | {"kernel": run.config.kernel}
+        masked = build_learner(replace(run, arm="masked", treatment=treatment), session).model
+        if run.config.mask.compress:
+            model.load_state_dict(masked.state_dict(), strict=False)  # the refitted weights, without the masks
         for name, mask in maskconv.get_masks(masked).items():
             torch_prune.custom_from_mask(model.get_submodule(name), "weight", mask)
     return Learner(model, build_optimizer(model, run.config.optimizer))
@@ -109,7 +120,9 @@ def _masked_learner(model: nn.Module, run: Run, session: Session) -> Learner:
         maskconv.clip_weights(model, optimizer)
     if config.path is not None:
         maskconv.set_masks(model, maskconv.load_masks(Path(config.path).expanduser(), model))
-    if config.path is not None or not config.removes_weights:
+    if config.compress:
+        model.load_state_dict(session.world.from_leader(lambda: _compressed_state(run, session)))
+    if config.compress or config.path is not None or not config.removes_weights:
         return Learner(model, optimizer)
     schedule = maskconv.make_schedule(
         _resolve(config.schedule),
@@ -125,6 +138,23 @@ def _masked_learner(model: nn.Module, run: Run, session: Session) -> Learner:
         **{key: value for key in OPTIONAL_KEYS if (value := getattr(config, key)) is not None},
     )
     return Learner(model, optimizer, schedule)
+
+
+def _compressed_state(run: Run, session: Session) -> dict[str, Tensor]:
+    """The weights and masks that a masked run starts from. They take minutes to find, so its folder keeps them."""
+    config, path, train = run.config.mask, run.folder / COMPRESSED_FILE, session.dataset.train
+    if not path.exists():
+        chosen = torch.randperm(len(train), generator=torch.Generator().manual_seed(run.seed))[:_COMPRESSION_IMAGES]
+        sample = Split(train.images[chosen], train.labels[chosen])
+        # Served as a test set, the sample is not augmented, and not shared out among the processes.
+        batches = Batches(replace(session.dataset, train=sample, test=sample), run.config, session.hardware, World())
+        model = starting_model(run, session)
+        options = {"pattern": _resolve(config.pattern), "exclude": config.exclude, "linear": config.linear}
+        log.info("  Compressing on %d training images.", len(sample))
+        with _blame(config):  # here, as the other processes are told only of a UserError
+            maskconv.compress(model, batches.test(), config.sparsity, samples=len(sample), **options)
+        save_tensors(path, {"format_version": FORMAT_VERSION, "model": model.state_dict()})
+    return read_checkpoint(path)["model"]
 
 
 def _method(config: MaskConfig) -> dict[str, Any]:

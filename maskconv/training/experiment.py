@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -83,6 +84,8 @@ def _rehearse(run: Run, session: Session) -> None:
     """Make the masks and run the twin before the baseline trains, so that a fault costs seconds and not hours."""
     if session.world.from_leader(lambda: has_checkpoint(run.folder) or run.load_result() is not None):
         return
+    # Compressing takes minutes. Magnitude masks of the same pattern meet the same mistakes and the same kernels.
+    run = replace(run, config=replace(run.config, mask=replace(run.config.mask, compress=False)))
     candidate = build_learner(run, session).model
     if run.config.mask.quadratic:
         log.info("No twin check: torch has no quadratic layer to compare with.")
@@ -110,6 +113,8 @@ def _train_all(runs: list[Run], session: Session) -> list[RunResult]:
             baselines = (result for result in results.values() if result.arm == "stock" and result.seed == run.seed)
             if (baseline := next(baselines, None)) is None and run.config.baseline and teacher_of(run) == "baseline":
                 continue  # another launch is still training the teacher
+            if run.arm == "reference" and run.config.mask.compress and index - 1 not in results:
+                continue  # another launch has the masked run, whose compressed weights this one starts from
             later = sum(other.load_result() is None for other in runs[index + 1 :])
             if (result := _train_if_free(run, session, Outlook(baseline, later))) is not None:
                 results[index] = result

@@ -13,7 +13,8 @@ CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in CONF_DIR.glob("*/
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_preset_composes_under_its_own_name(choice):
     group, name = choice.split("=")
-    config = compose([choice, *(["mask.path=masks.pt"] if name == "file" else [])])
+    needs = {"file": ["mask.path=masks.pt"], "compress": ["model.weights=dense.pth"]}
+    config = compose([choice, *needs.get(name.partition("_")[0], [])])
     check_mask(config.mask)
     check_model(config.model.name, config.model.stem)
     if group != "experiment":
@@ -63,6 +64,15 @@ def test_one_value_stands_for_a_list_of_one():
         ("data.root=~/x", "such as ~ need two pairs of quotes"),
         ("mask=file", "mask.path"),
         ("mask=file mask.path=absent.pt", "not a file"),
+        ("mask=compress_80", "trained model. Give model.weights"),
+        ("mask=compress_80 mask.schedule=gradual", "would ignore mask.schedule=gradual"),
+        ("mask=compress_80 mask.score=snip", "would ignore mask.score=snip"),
+        ("mask=compress_80 mask.budget=erk", "would ignore mask.budget=erk"),
+        ("mask=compress_80 +mask.layers={conv1:0}", "would ignore mask.layers"),
+        ("mask=compress_80 mask.path=masks.pt", "would ignore mask.path"),
+        ("mask=compress_80 mask.transform=int8", "would ignore mask.transform"),
+        ("mask=compress_80 mask.start=0.5", "would ignore mask.start"),
+        ("mask=none mask.compress=true", "sparsity above 0"),
         ("mask=stock mask.sparsity=0.5", "untouched baseline"),
         ("mask=gradual_90 reference=true", "fixed from the first step"),
         ("augment.mixup=-1", "augment.mixup=-1.0 .* at least 0"),

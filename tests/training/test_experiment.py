@@ -109,7 +109,10 @@ def test_a_run_folder_holds_result_config_and_events(configure):
     assert not [path for path in masked.iterdir() if path.is_dir()]
 
 
-@pytest.mark.parametrize("mask", sorted({path.stem for path in CONF_DIR.glob("mask/*.yaml")} - {"file"}))
+PRESETS = {path.stem for path in CONF_DIR.glob("mask/*.yaml") if not path.stem.startswith("compress")}
+
+
+@pytest.mark.parametrize("mask", sorted(PRESETS - {"file"}))
 def test_every_mask_preset_trains_to_its_sparsity_and_loads_again(configure, mask):
     extra = SHORTENED.get(mask, "epochs=1")
     config = configure(f"mask={mask}", "baseline=false", "epochs=1", "twin_steps=1", "optimizer.lr=0.01", extra)
