@@ -3,8 +3,11 @@
 from typing import Any
 
 import torch
-import torch.fx
 from torch import Tensor, nn
+from torch.backends import cudnn
+from torch.compiler import is_compiling
+from torch.fx import Proxy
+from torch.jit import is_tracing
 
 from maskconv.conv.function import is_accelerated
 from maskconv.kernels import batch_norm
@@ -19,10 +22,10 @@ class FastBatchNorm2d(nn.BatchNorm2d):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if isinstance(input, torch.fx.Proxy):  # stay a leaf, like the stock layer
+        if isinstance(input, Proxy):  # stay a leaf, like the stock layer
             tracer: Any = input.tracer
             return tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {})
-        if not self.training or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if not self.training or is_compiling() or is_tracing():
             return super().forward(input)
         if not (batch_norm.supports(input) and self._takes(input)):
             return self._with_stock_kernel(input)
@@ -35,21 +38,23 @@ class FastBatchNorm2d(nn.BatchNorm2d):
         """The stock layer's usual call in training, without the Python before it, which a GPU would wait for."""
         parameters: dict[str, Any] = self._parameters
         buffers: dict[str, Any] = self._buffers
-        shape = input.shape
+        shape, momentum, eps = input.shape, self.momentum, self.eps
+        steps = buffers.get("num_batches_tracked")
         if not (
             "weight" in parameters
             and "bias" in parameters
-            and buffers.get("num_batches_tracked") is not None
+            and steps is not None
             and self.track_running_stats
-            and self.momentum is not None
-            and self.eps > 0
+            and momentum is not None
+            and eps > 0
             and len(shape) == 4
             and shape[0] > 1
         ):
             return super().forward(input)
-        buffers["num_batches_tracked"].add_(1)
-        state = parameters["weight"], parameters["bias"], buffers["running_mean"], buffers["running_var"]
-        return torch.batch_norm(input, *state, True, self.momentum, self.eps, torch.backends.cudnn.enabled)
+        steps.add_(1)
+        weight, bias = parameters["weight"], parameters["bias"]
+        mean, variance = buffers["running_mean"], buffers["running_var"]
+        return torch.batch_norm(input, weight, bias, mean, variance, True, momentum, eps, cudnn.enabled)
 
     def _takes(self, input: Tensor) -> bool:
         parameters = [tensor for tensor in (self.weight, self.bias) if tensor is not None]

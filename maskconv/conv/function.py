@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, convolution, is_grad_enabled
+from torch.compiler import is_compiling
+from torch.jit import is_tracing
 
 from maskconv import kernels
 from maskconv.conv.mask import apply_mask
@@ -102,7 +104,7 @@ def _planned_backward(
     grad_output: Tensor, input: Tensor, weight: Tensor, mask: Tensor | None, settings: Settings, needed: Needed
 ) -> Gradients | None:
     """None where the plan cannot serve, as when the backward pass is itself to be differentiated."""
-    if settings.plan is None or torch.is_grad_enabled() or has_tangents() or not is_eager(grad_output, input, weight):
+    if settings.plan is None or is_grad_enabled() or has_tangents() or not is_eager(grad_output, input, weight):
         return None
     # A rule gets the whole gradient, with the pruned positions that a plan skips.
     for_rule = needed[1] and settings.gradient_rule is not None
@@ -148,43 +150,48 @@ class LeanMaskedConvolution(torch.autograd.Function):
     def forward(
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, settings: Settings
     ) -> Tensor:
-        is_cast = weight.dtype != input.dtype
-        used = weight.type(input.dtype) if is_cast else weight
+        dtype = input.dtype
+        is_cast = weight.dtype is not dtype
+        used = weight.type(dtype) if is_cast else weight
         if mask is not None:
-            ctx.zero_pruned = dense.quickest_zeroing(weight)
-            used = ctx.zero_pruned(used, mask)
+            ctx.zero_pruned = zero_pruned = dense.quickest_zeroing(weight)
+            used = zero_pruned(used, mask)
         ctx.settings = settings
         # The stock layer also keeps a cast weight.
         ctx.save_for_backward(input, weight, mask, used if is_cast else None)
-        return torch.convolution(input, used, bias, *settings.geometry)
+        return convolution(input, used, bias, *settings.geometry)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, mask, used = ctx.saved_tensors
-        needed = ctx.needs_input_grad[:3]
-        if used is None or torch.is_grad_enabled():  # a higher derivative needs its history
-            used = ctx.zero_pruned(weight, mask) if mask is not None and needed[0] else weight
+        needed = for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
+        if used is None or is_grad_enabled():  # a higher derivative needs its history
+            used = ctx.zero_pruned(weight, mask) if mask is not None and for_input else weight
             if used.dtype != input.dtype:
                 used = used.to(dtype=input.dtype)
-        grad_input, grad_weight, grad_bias = dense.backward(grad_output, input, used, ctx.settings.geometry, needed)
-        if grad_weight is not None and mask is not None:
+        bias_shape = [grad_output.shape[1]] if for_bias else None
+        grad_input, grad_weight, grad_bias = dense.convolution_backward(
+            grad_output, input, used, bias_shape, *ctx.settings.geometry, needed
+        )
+        if for_weight and mask is not None:
             grad_weight = ctx.zero_pruned(grad_weight, mask)
-        return grad_input, grad_weight, grad_bias, None, None  # autograd casts each to its tensor's dtype
+        # Autograd casts each to its tensor's dtype, and drops one that it did not ask for, unless there is no tensor.
+        return grad_input, grad_weight, grad_bias if for_bias else None, None, None
 
 
 def run(input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, settings: Settings) -> Tensor:
     """Apply the Function in the form that the caller's mode can take."""
-    is_compiling = torch.compiler.is_compiling()
-    if torch.jit.is_tracing() or (is_compiling and is_exporting()):
+    compiling = is_compiling()
+    if is_tracing() or (compiling and is_exporting()):
         # An exported graph cannot hold a Python backward; autograd derives the same one from the expression.
         return MaskedConvolution.forward(input, weight, bias, mask, settings)
-    if is_compiling:
+    if compiling:
         return MaskedConvolution.apply(input, weight, bias, mask, settings)
     if mask is not None and (plan := kernels.plan(input, weight, bias, mask, settings.geometry, settings.kernel)):
         settings = replace(settings, plan=plan)
     elif settings.gradient_rule is None and settings.weight_transform is None and not is_transformed():
         return LeanMaskedConvolution.apply(input, weight, bias, mask, settings)
-    if not (torch.is_grad_enabled() or has_tangents()):
+    if not (is_grad_enabled() or has_tangents()):
         return MaskedConvolution.forward(input, weight, bias, mask, settings)
     return MaskedConvolutionWithJvp.apply(input, weight, bias, mask, settings)
 

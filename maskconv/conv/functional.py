@@ -8,7 +8,7 @@ from typing import Concatenate, ParamSpec
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, get_autocast_dtype, is_autocast_enabled
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from maskconv.conv.function import GradientRule, Settings, WeightTransform, run
@@ -37,34 +37,38 @@ def convolve(
     kernel: str = "auto",
 ) -> Tensor:
     """Bring the arguments into the one form that the Function takes. `output_padding` makes it transposed."""
-    batched = input.dim() == dims + 2
-    if not batched or weight.dim() != dims + 2:
+    batched, shape = input.ndim == dims + 2, weight.shape
+    if not batched or len(shape) != dims + 2:
         _check_tensors(dims, input, weight)
         input = input.unsqueeze(0)
-    check_kernel(kernel)
+    if kernel != "auto":
+        check_kernel(kernel)
     if mask is None:
         kernel = "dense"
     elif not (
-        type(mask) is Tensor
-        and mask.dtype == torch.bool
-        and mask.shape == weight.shape
-        and mask.device == weight.device
+        type(mask) is Tensor and mask.dtype is torch.bool and mask.shape == shape and mask.device == weight.device
     ):
-        mask = _with_its_plans(as_mask(mask, weight.shape, f"masked_conv{dims}d").to(weight.device), mask)
-    stride, dilation = _per_dimension(stride, dims, "stride"), _per_dimension(dilation, dims, "dilation")
-    if isinstance(padding, str):
-        input, padding = _resolve_named_padding(padding, input, weight.shape[2:], stride, dilation)
-    geometry = Geometry(
-        stride,
-        _per_dimension(padding, dims, "padding"),
-        dilation,
-        output_padding is not None,
-        (0,) * dims if output_padding is None else _per_dimension(output_padding, dims, "output_padding"),
-        groups,
-    )
-    input, bias = _cast(input, weight, bias)
+        mask = _with_its_plans(as_mask(mask, shape, f"masked_conv{dims}d").to(weight.device), mask)
+    if not (  # as a layer holds them
+        type(stride) is tuple
+        and type(padding) is tuple
+        and type(dilation) is tuple
+        and len(stride) == len(padding) == len(dilation) == dims
+    ):
+        stride, dilation = _per_dimension(stride, dims, "stride"), _per_dimension(dilation, dims, "dilation")
+        if isinstance(padding, str):
+            input, padding = _resolve_named_padding(padding, input, shape[2:], stride, dilation)
+        padding = _per_dimension(padding, dims, "padding")
+    extra = (0,) * dims if output_padding is None else _per_dimension(output_padding, dims, "output_padding")
+    geometry = Geometry(stride, padding, dilation, output_padding is not None, extra, groups)
     settings = Settings(geometry, gradient_rule, weight_transform, kernel)
-    output = (_run_complex if input.dtype.is_complex else run)(input, weight, bias, mask, settings)
+    device = "cuda" if input.is_cuda else "cpu" if input.is_cpu else input.device.type  # which is slow to ask
+    lowered = get_autocast_dtype(device) if device != "meta" and is_autocast_enabled(device) else None
+    if bias is None and input.dtype is lowered and weight.dtype is torch.float32:  # as in most layers of a network
+        output = run(input, weight, None, mask, settings)
+    else:
+        input, bias = _cast(input, weight, bias, lowered)
+        output = (_run_complex if input.dtype.is_complex else run)(input, weight, bias, mask, settings)
     return output if batched else output.squeeze(0)
 
 
@@ -94,8 +98,6 @@ def _check_tensors(dims: int, input: Tensor, weight: Tensor) -> None:
 
 
 def _per_dimension(size: Size, dims: int, name: str) -> tuple[int, ...]:
-    if type(size) is tuple and len(size) == dims:
-        return size
     sizes = tuple(size) if isinstance(size, Sequence) else (operator.index(size),)
     if len(sizes) not in (1, dims):
         raise ValueError(f"{name}={size} does not fit a {dims}d convolution. Give one number or {dims}.")
@@ -118,13 +120,11 @@ def _resolve_named_padding(
     return input, [total // 2 for total in totals]
 
 
-def _cast(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _cast(
+    input: Tensor, weight: Tensor, bias: Tensor | None, lowered: torch.dtype | None
+) -> tuple[Tensor, Tensor | None]:
     """Follow autocast. The weight is cast inside the Function, so that a gradient rule works in full precision."""
-    device = "cuda" if input.is_cuda else "cpu" if input.is_cpu else input.device.type  # which is slow to ask
     given, stored = input.dtype, weight.dtype
-    lowered = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
-    if given == lowered and stored == torch.float32 and bias is None:  # as in most layers of a network
-        return input, None
     dtype = _compute_dtype(given, lowered)
     if dtype != _compute_dtype(stored, lowered):
         raise RuntimeError(f"The input is {given} but the weight is {stored}. Cast one to the other's type.")

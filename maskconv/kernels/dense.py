@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, where
 
 from maskconv.kernels.costs import Work, nanoseconds
 from maskconv.kernels.cpu.machine import LANES
@@ -18,7 +18,7 @@ _BITS = {
     torch.float16: torch.int16,
     torch.bfloat16: torch.int16,
 }
-_convolution_backward = torch.ops.aten.convolution_backward.default
+convolution_backward = torch.ops.aten.convolution_backward.default
 _relu_backward = torch.ops.aten.threshold_backward.default
 _FEWEST_FOR_BITS = 4096
 _MARGIN = 0.9  # of the dense time, which another kernel must beat, because the model is rough
@@ -31,9 +31,7 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geomet
 
 def backward(grad_output: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needed: Needed) -> Gradients:
     bias_shape = [grad_output.shape[1]] if needed[2] else None
-    grad_input, grad_weight, grad_bias = _convolution_backward(
-        grad_output, input, weight, bias_shape, *geometry, needed
-    )
+    grad_input, grad_weight, grad_bias = convolution_backward(grad_output, input, weight, bias_shape, *geometry, needed)
     # Some backends return a gradient that nobody asked for.
     return grad_input if needed[0] else None, grad_weight if needed[1] else None, grad_bias if needed[2] else None
 
@@ -41,7 +39,7 @@ def backward(grad_output: Tensor, input: Tensor, weight: Tensor, geometry: Geome
 def zero_pruned(values: Tensor, mask: Tensor) -> Tensor:
     """`where(mask, values, 0)`."""
     if not _only_values_matter(values, mask):
-        return torch.where(mask, values, 0)
+        return where(mask, values, 0)
     # On a CPU `where` branches on every element. Multiplying the bits by 0 or 1 is as exact, and is vectorised.
     bits = values.view(_BITS[values.dtype])
     return torch.empty_like(bits).copy_(mask.view(torch.uint8)).mul_(bits).view(values.dtype)
@@ -61,7 +59,7 @@ def _zero_as_relu_does(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def _zero_by_constant(values: Tensor, mask: Tensor) -> Tensor:
-    return torch.where(mask, values, _CPU_ZEROS.get(values.dtype, 0))
+    return where(mask, values, _CPU_ZEROS.get(values.dtype, 0))
 
 
 def _only_values_matter(values: Tensor, mask: Tensor) -> bool:
