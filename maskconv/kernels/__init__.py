@@ -3,6 +3,7 @@
 from maskconv.kernels.geometry import Geometry
 from maskconv.kernels.interface import Call, Gradients, Kernel, Needed, Plan
 from maskconv.kernels.planner import KERNELS, check_kernel, last_kernel, plan
+from maskconv.utils.private import has_tangents, is_eager
 
 __all__ = [
     "KERNELS",
@@ -13,6 +14,8 @@ __all__ = [
     "Needed",
     "Plan",
     "check_kernel",
+    "has_tangents",
+    "is_eager",
     "last_kernel",
     "plan",
 ]

@@ -17,6 +17,8 @@ from maskconv.utils.tensor_files import read_tensor_file
 
 FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+# The first release's order comes first: where a file has several, another choice would change its runs' hash.
+NESTING_KEYS = tuple(dict.fromkeys(("state_dict", "model", "model_state_dict", "net", *MODEL_KEYS)))
 
 
 def resolve_weights(name: str, weights: str) -> str:
@@ -35,11 +37,11 @@ def read_weights(name: str, weights: str) -> dict[str, Tensor]:
         contents = read_tensor_file(path)
     except (OSError, ValueError) as error:
         raise UserError(f"model.weights: {error}") from error
-    entries = innermost(contents, MODEL_KEYS).items() if isinstance(contents, Mapping) else ()
+    entries = innermost(contents, NESTING_KEYS).items() if isinstance(contents, Mapping) else ()
     tensors = {unwrapped(str(key)): value for key, value in entries if isinstance(value, Tensor)}
     if not tensors:
         raise UserError(
-            f"{path} holds no state dict, either plain or under {', '.join(MODEL_KEYS)}. "
+            f"{path} holds no state dict, either plain or under {', '.join(NESTING_KEYS)}. "
             "Save the weights with torch.save(model.state_dict(), path)."
         )
     return tensors

@@ -49,6 +49,14 @@ def test_weights_and_masks_are_found_under_the_same_keys(path, key):
     assert_close(build_model("resnet20", 10, weights=path).state_dict(), maskconv.restore(model).state_dict())
 
 
+@pytest.mark.parametrize(
+    ("taken", "other"), [("model", "model_state_dict"), ("model", "model_state"), ("net", "model_state")]
+)
+def test_of_two_state_dicts_the_one_that_the_first_release_took_is_taken(state, path, taken, other):
+    torch.save({other: {key: value + 1 for key, value in state.items()}, taken: state}, path)
+    assert_close(build_model("resnet20", 10, weights=path).state_dict(), state, atol=0, rtol=0)
+
+
 def test_a_changed_file_has_another_hash(state, path):
     torch.save(state, path)
     first = resolve_weights("resnet20", path)
