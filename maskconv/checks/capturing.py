@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from maskconv.conv import MaskedLayer
 from maskconv.utils.arguments import check_module
-from maskconv.utils.private import _ConvNd
+from maskconv.utils.private import _ConvNd, may_be_view
 from maskconv.utils.stored_names import stored_names
 
 
@@ -80,7 +80,7 @@ class _Recorder:
         call = self.calls[self.name][-1]
         call.output = output.detach().clone()
         if output.requires_grad:
-            if output._is_view():
+            if may_be_view(output):
                 output = output.clone()  # an in-place ReLU would drop a view's hook
             self.hooks.enter_context(output.register_hook(partial(_record, call, "grad_output")))
         return output

@@ -13,6 +13,7 @@ _FOR_FAST_KERNELS = (
     "_C._has_storage",
     "_C._len_torch_dispatch_stack",
     "_C._select_conv_backend",
+    "Tensor._is_view",
     "Tensor._is_zerotensor",
     "Tensor._version",
     "autograd.forward_ad._current_level",
@@ -27,7 +28,7 @@ def _has(path: str) -> bool:
     return owner is not None
 
 
-# Without one of them, each question below gets the careful answer, under which only the dense kernel runs.
+# Without one of them, each yes-or-no question below gets the careful answer, under which only the dense kernel runs.
 _UNSURE = not all(map(_has, _FOR_FAST_KERNELS))
 
 EXTENSION_FILE = torch._C.__file__
@@ -59,7 +60,7 @@ def has_tangents() -> bool:
 
 def is_transformed() -> bool:
     """Whether this may be running under `torch.func` or forward-mode differentiation."""
-    return has_tangents() or torch._C._are_functorch_transforms_active()
+    return _UNSURE or torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def is_exporting() -> bool:
@@ -67,9 +68,18 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() if _UNSURE else torch.compiler._is_exporting_flag
 
 
+def may_be_view(tensor: Tensor) -> bool:
+    return _UNSURE or tensor._is_view()
+
+
+def write_count(tensor: Tensor) -> int:
+    """How often torch has written to `tensor` in place."""
+    return tensor._version
+
+
 def stamp(tensor: Tensor) -> tuple[object, ...] | None:
     """What changes when torch writes to an eager tensor on a device. On a CPU, compare the values instead."""
-    return None if tensor.is_cpu else (tensor.data_ptr(), tensor._version, tensor.shape, tensor.stride())
+    return None if tensor.is_cpu else (tensor.data_ptr(), write_count(tensor), tensor.shape, tensor.stride())
 
 
 def stock_format(input: Tensor, weight: Tensor, geometry: tuple[object, ...]) -> torch.memory_format:

@@ -61,6 +61,17 @@ def test_every_private_attribute_in_use_is_looked_for():
     assert used - {"__file__"} == {part for name in NAMES for part in name.split(".") if part.startswith("_")}
 
 
+def test_no_other_file_asks_a_tensor_for_one():
+    names = {name.removeprefix("Tensor.") for name in NAMES if name.startswith("Tensor.")}
+    users = {
+        path.name
+        for path in Path(maskconv.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Attribute) and node.attr in names and ast.unparse(node.value) != "self"
+    }
+    assert users == {"private.py"}
+
+
 @pytest.mark.parametrize("kernel", ["compact", "sparse"])
 def test_without_a_name_the_dense_kernel_gives_the_expressions_derivatives(renamed, kernel):
     x, weight = torch.randn(2, 24, 4, 4).double(), torch.randn(24, 24, 3, 3).double()

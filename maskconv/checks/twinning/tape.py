@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from maskconv.checks.measure import Mismatch, mismatch, plain, rms, widen
 from maskconv.checks.problem import INPUT_GRADIENT, OUTPUT
-from maskconv.utils.private import _BatchNorm
+from maskconv.utils.private import _BatchNorm, write_count
 
 INPUT = "input"
 OUTPUT_GRADIENT = "output gradient"
@@ -88,7 +88,7 @@ class Tape:
                 input = _Substitute.apply(input, [values]) if isinstance(layer, _BatchNorm) else input.view_as(input)
                 input.register_hook(partial(self._take_gradient, call, INPUT_GRADIENT, replay))
                 args = (input, *args[1:])
-        self._open.append((call, input, 0 if input is None else input._version))
+        self._open.append((call, input, 0 if input is None else write_count(input)))
         return args
 
     def _leave(self, replay: bool, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
@@ -96,7 +96,7 @@ class Tape:
         call, input, version = self._open.pop()
         if call is None or not _is_watchable(output):
             return output
-        call.writes_input |= input is not None and input._version != version
+        call.writes_input |= input is not None and write_count(input) != version
         self._take(call, OUTPUT, replay, plain(output))
         if replay:
             value = call.expected.pop(OUTPUT, None)
