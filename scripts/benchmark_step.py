@@ -1,4 +1,4 @@
-"""Measure masked training against stock PyTorch, and print the tables of docs/speed.md.
+"""Measure masked training against stock PyTorch, and print every time that docs/speed.md draws on.
 
 Each case runs its arms in turn, round after round, and reports their medians. A finished case is kept in the JSON
 file, so the same command resumes. Exits with status 1 if a target is missed.

@@ -89,7 +89,7 @@ def test_released_runs_on_several_gpus_keep_their_folders():
 
 def test_each_key_is_released_or_declares_what_the_release_did():
     keys = {key for key, item in config_fields() if not is_dataclass(item.type)}
-    advice = "In config.py, give each new field (and no released one) the default that does what the release did."
+    advice = "In config/schema.py, give each new field (and no released one) the default that acts as the release did."
     assert keys - later_keys().keys() == set(RELEASED_KEYS.split()), advice
 
 
