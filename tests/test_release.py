@@ -67,6 +67,7 @@ def stored_runs():
 def test_the_kernels_package_keeps_its_names():
     names = "KERNELS Geometry Gradients Needed Plan check_kernel has_tangents is_eager last_kernel plan"
     assert [name for name in names.split() if not hasattr(maskconv.kernels, name)] == []
+    assert maskconv.kernels.KERNELS == ("auto", "dense", "compact", "sparse")
 
 
 @pytest.mark.parametrize("name", ["masks.pt", "masks.npz", "masks.safetensors"])

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
 from typing import Any
 
-from maskconv.kernels import KERNELS
+from maskconv.kernels import REGISTRY
 from maskconv.utils.errors import UserError
 
 TRANSFORMS = ("binary", "binary_scaled", *(f"int{bits}" for bits in range(2, 9)))
@@ -198,7 +198,7 @@ class Config:
         in_range = all(0 <= seed < 2**63 for seed in self.seeds)
         _require(distinct and in_range, "seeds", self.seeds, "a list of different numbers from 0 up, such as [0,1,2]")
         _one_of("precision", self.precision, ("auto", "float32", "bfloat16", "float16"))
-        _one_of("kernel", self.kernel, ("auto", *KERNELS))
+        _one_of("kernel", self.kernel, ("auto", *REGISTRY))
         side = self.data.image_size
         for key, pixels in (("augment.crop", self.augment.crop), ("augment.cutout", self.augment.cutout)):
             _require(pixels < side, key, pixels, f"less than data.image_size ({side})")

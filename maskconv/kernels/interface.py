@@ -38,7 +38,7 @@ class Call(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """An entry of `KERNELS`. Where it does not support the input, or its plan is None, the dense kernel runs."""
+    """An entry of `REGISTRY`. Where it does not support the input, or its plan is None, the dense kernel runs."""
 
     supports: Callable[[Tensor], bool]
     cost: Callable[[Call], float]  # nanoseconds for a training step; `auto` takes the lowest, and the first of equals

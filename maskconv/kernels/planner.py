@@ -18,7 +18,7 @@ from maskconv.kernels.interface import Call, Kernel, Plan
 from maskconv.utils.private import is_eager, stamp
 from maskconv.utils.transfer import move_together
 
-KERNELS: dict[str, Kernel] = {"dense": dense.KERNEL, "compact": compact.KERNEL, "sparse": sparse.KERNEL}
+REGISTRY: dict[str, Kernel] = {"dense": dense.KERNEL, "compact": compact.KERNEL, "sparse": sparse.KERNEL}
 
 _REMEMBERED_CALLS = 32  # for each mask; images of ever new sizes must not fill the memory
 
@@ -58,7 +58,7 @@ class _Plans:
 
 
 def _choose(call: Call, name: str) -> Plan | None:
-    able = {each: kernel for each, kernel in KERNELS.items() if kernel.supports(call.input)}
+    able = {each: kernel for each, kernel in REGISTRY.items() if kernel.supports(call.input)}
     if name == "auto":
         name = min(able, key=lambda each: able[each].cost(call))
     return able[name].plan(call) if name in able else None
@@ -68,8 +68,8 @@ _plans: dict[int, _Plans] = {}  # by the mask's id, which is ten times as quick 
 
 
 def check_kernel(kernel: str) -> str:
-    if kernel not in ("auto", *KERNELS):
-        raise ValueError(f"Unknown kernel {kernel!r}. Use one of auto, {', '.join(KERNELS)}.")
+    if kernel not in ("auto", *REGISTRY):
+        raise ValueError(f"Unknown kernel {kernel!r}. Use one of auto, {', '.join(REGISTRY)}.")
     return kernel
 
 

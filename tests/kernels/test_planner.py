@@ -226,7 +226,7 @@ class Shifted:
 )
 def test_a_registered_kernel_runs_when_named_or_cheapest(monkeypatch, configure, kernel, cost, supported, runs):
     entry = maskconv.kernels.Kernel(lambda input: supported, lambda call: cost, Shifted)
-    monkeypatch.setitem(maskconv.kernels.KERNELS, "shifted", entry)
+    monkeypatch.setitem(maskconv.kernels.REGISTRY, "shifted", entry)
     assert configure(f"kernel={kernel}").kernel == kernel
     layer = maskconv.MaskedConv2d(32, 32, 3, padding=1, mask=torch.rand(32, 32, 3, 3) < 0.98, kernel=kernel)
     x = torch.randn(16, 32, 8, 8, requires_grad=True)
