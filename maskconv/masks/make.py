@@ -18,7 +18,7 @@ from maskconv.masks.patterns import CoupledChannels, NOfM, Pattern, Tiles, find_
 from maskconv.masks.probe import Batches, Loss, Probe, cross_entropy, measuring, split_batch
 from maskconv.masks.scores import SCORES, Needs, Score
 from maskconv.utils.arguments import check_count, check_share, look_up
-from maskconv.utils.distributed import shared_generator
+from maskconv.utils.distributed import shared_generator, sum_over_ranks
 from maskconv.utils.transfer import read_together
 
 BudgetChoice = str | Mapping[str, float] | Budget
@@ -110,6 +110,8 @@ def geometric(progress: float) -> Ramp:
 
 class Method:
     """The arguments of `make_masks`, checked and bound to a model, so that a schedule can ask for masks repeatedly."""
+
+    on_every_rank = False  # a default score must not wait for ranks that may never make the call
 
     def __init__(
         self,
@@ -226,6 +228,8 @@ class Method:
             if for_noise is not None:
                 for_noise.narrow(live)
                 signals["noise_gradient"] = for_noise.noise_gradient(template)
+                if self.on_every_rank:  # their rounding and their integer inputs can differ
+                    sum_over_ranks(signals["noise_gradient"].values())
             return signals
 
         return measure

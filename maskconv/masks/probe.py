@@ -127,7 +127,6 @@ class Probe:
             value = self._project_noise(example, None)
         # Noise can overflow half precision or leave a function's domain. Such a layer counts as having no gradient.
         gradients = [_widened(gradient).where(gradient.isfinite().all(), 0) for gradient in self._gradients(value)]
-        sum_over_ranks(gradients)  # their rounding and their integer inputs can differ
         return dict(zip(self.layers, gradients, strict=True))
 
     def _project_noise(self, example: Any, samples: int | None) -> Tensor:

@@ -314,7 +314,9 @@ def _train_on_one_rank(rank, folder):
     found |= {score: make_masks(network(), 0.5, score, batches=[batch(rank)]) for score in ("snip", "grasp", "taylor")}
     wide = nn.Sequential(network()[0], nn.Conv2d(8, 64, 1), nn.ReLU(), nn.Conv2d(64, 2, 1))
     example = torch.ones(1, 4, 5, 5 + rank)  # so that the ranks draw different noise
-    found["channel"] = make_masks(maskconv.convert(wide), 0.5, pattern="channel", example_input=example)
+    if rank == 0:  # the default score must not wait for the other rank
+        make_masks(wide, 0.5, pattern="channel", example_input=example)
+    found["channel"] = get_masks(Run("fixed", maskconv.convert(wide), pattern="channel", example_input=example).model)
     for name in ("set", "rigl"):
         run = Run(name, every=1, score="magnitude", generator=generator)
         wrapped = nn.parallel.DistributedDataParallel(run.model)

@@ -41,6 +41,7 @@ class Schedule:
         self.steps = check_count("steps", steps)
         self.steps_done = 0
         self.method = Method(model, sparsity, **keywords)
+        self.method.on_every_rank = True
         self.check_pattern(self.method.pattern)
         self.layers = {name: layer for name, layer in self.method.layers.items() if isinstance(layer, MaskedLayer)}
         self._settings: dict[str, Any] = {}
