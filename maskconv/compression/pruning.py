@@ -77,7 +77,9 @@ def compress(
             share = method.true_sparsity(get_masks(pruned))
             message = f"The pattern does not fit {listing(method.misfits)}. The true sparsity is {share:.2%}."
             warnings.warn(message, MaskWarning, stacklevel=2)
-        convert(unwrap(model), exclude, linear=linear).load_state_dict(pruned.state_dict())
+        # Weights that were made in inference mode can be written only there.
+        with torch.inference_mode(any(map(Tensor.is_inference, model.parameters()))):
+            convert(unwrap(model), exclude, linear=linear).load_state_dict(pruned.state_dict())
     return model
 
 

@@ -1,16 +1,18 @@
 """Measuring batch-norm statistics again after the weights have changed."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 from maskconv.compression.progress import counted
-from maskconv.compression.samples import for_model, in_pieces, read_inputs, sample_count
+from maskconv.compression.samples import explaining_batches, for_model, in_pieces, read_inputs
+from maskconv.compression.study import studying
 from maskconv.surgery.convert import Model
 from maskconv.utils.arguments import check_module
-from maskconv.utils.calling import call, copy_model, unwrap
-from maskconv.utils.examples import evaluating
+from maskconv.utils.calling import call, copy_model, tensors_in, unwrap
 from maskconv.utils.private import _BatchNorm
 
 
@@ -25,15 +27,26 @@ def recalibrate(model: Model, batches: Iterable[Any], *, samples: int = 2048, pr
     """
     if not _norms(model):
         raise ValueError("The model has no batch norm with running statistics. Use maskconv.compress to prune it.")
-    inputs, copy, seen = list(in_pieces(read_inputs(batches, samples))), copy_model(unwrap(model)), 0
-    norms = _norms(copy)
-    with evaluating(copy):
+    seen: Counter[Any] = Counter()
+
+    def weigh(norm: Any, args: Any, kwargs: Any) -> None:
+        """Each norm keeps its own count, as a pass may call it several times or not at all."""
+        seen[norm] += (count := len(tensors_in((args, kwargs))[0]))
+        norm.momentum = count / max(seen[norm], 1)
+
+    with studying(model):
+        inputs, copy = list(in_pieces(read_inputs(batches, samples))), copy_model(unwrap(model))
+        copy.eval()
+        for norm in _norms(copy):
+            norm.training = True
+            norm.register_forward_pre_hook(weigh, with_kwargs=True)
         for input in counted(inputs, "Recalibrating", progress):
-            seen += sample_count(input)
-            for norm in norms:
-                norm.training, norm.momentum = True, sample_count(input) / seen
-            call(copy, for_model(input, copy))
-        for norm, measured in zip(_norms(model), norms, strict=True):
+            with explaining_batches():
+                call(copy, for_model(input, copy))
+    if not all(norm.running_var.isfinite().all() for norm in seen):
+        raise ValueError("The new statistics are not finite. Check the batches and the weights.")
+    with torch.inference_mode():  # which can also write buffers that were made in it
+        for norm, measured in zip(_norms(model), _norms(copy), strict=True):
             norm.running_mean.copy_(measured.running_mean)
             norm.running_var.copy_(measured.running_var)
     return model

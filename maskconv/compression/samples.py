@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ def read_inputs(batches: Iterable[Any], samples: int) -> list[Any]:
         input = batch[0] if isinstance(batch, tuple | list) and batch else batch
         if not tensors_in(input):
             raise TypeError(f"A batch must hold a tensor, not only {input!r:.60}.")
+        if not sample_count(input):
+            continue
         if not all(tensor.isfinite().all() for tensor in tensors_in(input)):
             raise ValueError(f"Batch {len(inputs)} holds NaN or infinite values. Leave it out.")
         inputs.append(input[:samples] if isinstance(input, Tensor) else input)
@@ -41,7 +44,19 @@ def read_inputs(batches: Iterable[Any], samples: int) -> list[Any]:
 
 def sample_count(input: Any) -> int:
     """Detectors take a list of images. All other inputs have the batch first."""
-    return len(input) if isinstance(input, list) else len(tensors_in(input)[0])
+    return len(input) if isinstance(input, list) else next((len(x) for x in tensors_in(input) if x.ndim), 1)
+
+
+@contextmanager
+def explaining_batches() -> Iterator[None]:
+    """Around a run of the model. If that fails, the usual cause is a batch that was meant to be read another way."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(
+            f"The model fails on these batches ({type(error).__name__}: {error}). Each must be a whole batch: "
+            "the model's input alone, or a tuple or list that starts with it. Write (images,) for a list of images."
+        ) from error
 
 
 def in_pieces(inputs: list[Any]) -> Iterator[Any]:

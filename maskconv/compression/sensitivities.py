@@ -66,6 +66,8 @@ def sensitivity(
     The other arguments are those of `compress`.
     """
     levels = sorted({check_share("A sparsity", sparsity) for sparsity in sparsities})
+    if not levels:
+        raise ValueError("sparsities is empty. Give at least one, such as [0.5, 0.9].")
     if isinstance(find_pattern(pattern), NOfM | CoupledChannels):
         raise ValueError(f"pattern={pattern!r} gives a single layer no choice of sparsity. Try 'block' or 'filter'.")
     exclude = as_patterns(exclude)

@@ -48,8 +48,9 @@ def find_sites(model: nn.Module, inputs: list[Any]) -> dict[str, Site]:
             site.importance += gradient.movedim(axis, 0).reshape(len(site.importance), -1).float().square().sum(1)
 
         output = output + output.new_zeros((), requires_grad=True)
-        output.register_hook(add)
-        outputs[output.grad_fn] = names[layer]
+        if output.requires_grad:  # not under the model's own no_grad, where all filters then count alike
+            output.register_hook(add)
+            outputs[output.grad_fn] = names[layer]
         calls[names[layer]] += 1
         return output
 
@@ -75,7 +76,7 @@ def find_sites(model: nn.Module, inputs: list[Any]) -> dict[str, Site]:
             if (seen := seen + sample_count(input)) >= _DRAWS:
                 break
     for site in sites.values():
-        site.importance /= seen
+        site.importance = site.importance / seen  # not in place, as the model may have been in inference mode
     return sites
 
 

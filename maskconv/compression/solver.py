@@ -40,6 +40,8 @@ class Problem:
         self._hessian = gram.div_(columns).div_(columns.mT)
         self._hessian.diagonal(dim1=1, dim2=2).add_(self._damping)
         self._pull = cross * self._rows / columns + self._damping * self._start
+        if not self._pull.isfinite().all():
+            raise ValueError("A layer's inputs or gradients overflow. Check the batches' scale, and avoid float16.")
 
     def _gather(self, pairs: Iterable[tuple[Tensor, Tensor]], centred: bool) -> tuple[Tensor, Tensor, Tensor, int]:
         """The patches' covariance with themselves and with the dense output, and the dense patches' variance."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from maskconv.compression.passes import Passes
 from maskconv.compression.patches import as_matrix, from_matrix, sample_patches
 from maskconv.compression.progress import counted
-from maskconv.compression.samples import for_model, in_pieces, sample_count
+from maskconv.compression.samples import explaining_batches, for_model, in_pieces, sample_count
 from maskconv.compression.sites import find_sites
 from maskconv.compression.solver import Problem, Select
 from maskconv.masks.layers import get_masks, mask_of, set_masks
@@ -29,6 +29,8 @@ _PROBE_SAMPLES = 64
 def studying(model: nn.Module) -> Iterator[None]:
     """No gradients and full precision, whatever the caller's mode. The random state is as before afterwards."""
     check_module(model)
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("The model has lazy layers that have not run yet. Load its trained weights first.")
     devices = {parameter.device for parameter in model.parameters()}
     with torch.inference_mode(False), torch.no_grad(), kept_random_state(*devices), ExitStack() as stack:
         for device in devices - {torch.device("meta")}:
@@ -41,8 +43,18 @@ class Study:
 
     def __init__(self, model: nn.Module, inputs: list[Any], exclude: list[str], linear: bool, progress: bool) -> None:
         self.model = convert(copy_model(unwrap(model)), exclude, linear=linear, kernel="dense")
-        set_masks(self.model.eval().requires_grad_(False), get_masks(self.model))
+        self.model.eval()  # a model's own `train` may return nothing
+        set_masks(self.model.requires_grad_(False), get_masks(self.model))
         self.inputs, self.progress = list(in_pieces(inputs)), progress
+        self.probe = self.inputs[0][:_PROBE_SAMPLES] if isinstance(self.inputs[0], Tensor) else self.inputs[0]
+        with explaining_batches():
+            self._expected = self._outputs(self.model)
+        if not len(self._expected):
+            raise ValueError(
+                "The model must return floating-point tensors, such as logits, or a tuple or dict of them."
+            )
+        if not self._expected.isfinite().all() or not self._expected.any():
+            raise ValueError("The model's output is zero or not finite on these batches. Check them and the weights.")
         self.sites = find_sites(self.model, self.inputs)
         plain = {
             layer
@@ -52,10 +64,6 @@ class Study:
         chosen = select_layers(self.model, exclude, linear=True)
         # The layers whose weights can be fitted, in the order of their calls.
         self.layers: dict[str, Any] = {name: chosen[name] for name in self.sites if chosen.get(name) in plain}
-        self.probe = self.inputs[0][:_PROBE_SAMPLES] if isinstance(self.inputs[0], Tensor) else self.inputs[0]
-        self._expected = self._outputs(self.model)
-        if not self._expected.isfinite().all() or not self._expected.any():
-            raise ValueError("The model's output is zero or not finite on these batches. Check them and the weights.")
 
     def problems(
         self, names: Iterable[str], label: str, pruned: nn.Module | None = None
@@ -85,7 +93,7 @@ class Study:
         """Late layers have few positions and need many samples. Their activations are small enough for that."""
         later = list(self.sites.values())[list(self.sites).index(name) :]
         held = 4 * max(site.bytes for site in later) * sample_count(self.inputs[0])  # two models, with shortcuts
-        return max(2, int(_PAUSED_BYTES // held))
+        return max(2, int(_PAUSED_BYTES // max(held, 1)))
 
     def selector(self, name: str, pattern: Pattern) -> Select:
         layer = self.layers[name]
@@ -128,7 +136,7 @@ class Study:
 
     def _outputs(self, model: nn.Module) -> Tensor:
         outputs = tensors_in(call(model, for_model(self.probe, model)))
-        return torch.cat([output.flatten().float() for output in outputs if output.is_floating_point()])
+        return torch.cat([x.flatten().float() for x in outputs if x.is_floating_point()] or [torch.empty(0)])
 
 
 def _patch_pairs(
@@ -138,4 +146,5 @@ def _patch_pairs(
         if input is not None and dense is not None and input.numel():
             each = -(-count // len(inputs))
             patches = sample_patches(layer, input, each, seed)
-            yield patches, patches if dense is input else sample_patches(layer, dense, each, seed)
+            paired = dense is not input and dense.shape == input.shape  # a pruned detector may pick other regions
+            yield patches, sample_patches(layer, dense, each, seed) if paired else patches

@@ -211,6 +211,9 @@ def test_a_failure_deep_in_a_pass_leaves_the_model_and_no_thread(batches, failur
         ({"sparsity": 0.999}, "at most 99.5%"),
         ({"macs": 0.9, "exclude": "tail"}, "exclude fewer"),
         ({"sparsity": 0.5, "batches": []}, "empty"),
+        ({"sparsity": 0.5, "batches": [torch.ones(0, 3, 8, 8)]}, "empty"),
+        ({"sparsity": 0.5, "batches": [(torch.ones(3, 8, 8), 0)] * 4}, "a whole batch"),
+        ({"sparsity": 0.5, "batches": [torch.full((2, 3, 8, 8), 1e30)]}, "overflow"),
         ({"sparsity": 0.5, "batches": torch.ones(2, 3, 8, 8)}, r"write \[images\]"),
         ({"sparsity": 0.5, "batches": [torch.full((2, 3, 8, 8), torch.nan)]}, "NaN"),
         ({"sparsity": 0.5, "batches": [torch.ones(2, 3, 8, 8, dtype=torch.uint8)]}, "uint8"),
@@ -247,6 +250,62 @@ def test_recalibration_is_torchs_update_bn_without_dropout(batches, monkeypatch,
     assert "Recalibrating: 4/4" in capsys.readouterr().err
     with pytest.raises(ValueError, match="no batch norm"):
         maskconv.recalibrate(Network(norm=False), batches)
+
+
+class Around(nn.Module):
+    def __init__(self, run, *layers):
+        super().__init__()
+        self.run, self.layers = run, nn.Sequential(*layers)
+
+    def forward(self, x):
+        return self.run(self.layers, x)
+
+    def train(self, mode=True):
+        super().train(mode)  # many models forget to return it
+
+
+def test_each_norm_is_recalibrated_on_all_that_reaches_it():
+    def run(norms, batch):
+        return [norms[0](batch["x"]), norms[0](batch["x"] + 2), batch["late"] and norms[1](batch["x"])]
+
+    model = Around(run, *(nn.BatchNorm1d(1) for _ in range(3)))
+    model.layers[2].running_mean += 7
+    maskconv.recalibrate(model, [{"late": torch.tensor(x > 1), "x": torch.full((4, 1), x)} for x in (1.0, 5.0)])
+    assert [float(norm.running_mean) for norm in model.layers] == pytest.approx([4, 5, 7])
+    state = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match="not finite"):
+        maskconv.recalibrate(model, [{"late": False, "x": 1e30 * torch.randn(4, 1)}])
+    assert_same_state(model, state)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_models_that_turn_gradients_off_or_were_made_in_inference_mode(batches, mode):
+    dense = settled(batches)
+    plain = maskconv.recalibrate(maskconv.prune(copy.deepcopy(dense), 0.5), batches)
+    with torch.inference_mode():
+        model = Around(mode()(lambda layers, x: layers(x)), copy.deepcopy(dense))
+    assert error(maskconv.compress(model, batches, 0.5), dense) < error(plain, dense) / 3
+    assert error(maskconv.recalibrate(model, batches), dense) < error(plain, dense)
+
+
+def test_a_head_may_get_other_rows_once_the_layers_before_it_are_pruned():
+    def run(layers, x):
+        rows = layers[0](x)
+        return layers[1](rows[rows[:, 0] > 0])
+
+    model = Around(run, nn.Linear(16, 8), nn.Linear(8, 4))
+    head = model.layers[1].weight.detach().clone()
+    maskconv.compress(maskconv.convert(model, "layers.1", linear=True), [torch.randn(512, 16)], 0.5)
+    torch.testing.assert_close(model.layers[1].weight, head, rtol=0, atol=1e-4)
+
+
+def test_models_and_sparsities_that_cannot_be_studied_are_refused(batches):
+    with pytest.raises(ValueError, match="such as logits"):
+        maskconv.compress(Around(lambda layers, x: layers(x).argmax(1), Network()), batches, 0.5)
+    with pytest.raises(ValueError, match="lazy layers"):
+        maskconv.recalibrate(nn.LazyBatchNorm2d(), batches)
+    with pytest.raises(ValueError, match="sparsities is empty"):
+        maskconv.sensitivity(Network(), batches, [])
 
 
 def test_sensitivity_is_the_error_that_pruning_one_layer_leaves(tmp_path):
