@@ -1,4 +1,4 @@
-"""The peak memory of `compress` on ResNet50 at 224 pixels, with random weights and 2,048 generated images."""
+"""The peak memory of `compress` on ResNet50 at 224 pixels, with random weights and generated images."""
 
 import resource
 import sys

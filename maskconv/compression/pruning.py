@@ -34,7 +34,7 @@ def compress(
     pattern: PatternChoice = "unstructured",
     exclude: str | Iterable[str] = (),
     linear: bool = False,
-    samples: int = 2048,
+    samples: int | None = None,
     progress: bool = True,
 ) -> Model:
     """Convert and prune a trained model so that its outputs change as little as they can. In place; returns the model.
@@ -50,7 +50,7 @@ def compress(
         pattern: As in `make_masks`. "N:M" needs no goal.
         exclude: Names or glob patterns of layers, or of the blocks that hold them, whose weights must not change.
         linear: Prune `nn.Linear` layers too. They are fitted in either case.
-        samples: How many inputs to take from `batches`.
+        samples: How many inputs to take from `batches`. By default 2,048, or as many batches as reach 150 MB.
     """
     found = find_pattern(pattern)
     share = _check_goal(sparsity, macs, speedup, found)

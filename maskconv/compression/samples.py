@@ -15,11 +15,13 @@ from maskconv.utils.private import tree_map_only
 
 # Input elements in one piece: 14 images of 224 pixels, whose backward pass through ResNet50 takes about 1 GB.
 _PIECE = 2**21
+# By default. Every input stays in memory several times over, and a large one gives many patches.
+_SAMPLES, _MOST_BYTES = 2048, 1.5e8
 
 
-def read_inputs(batches: Iterable[Any], samples: int) -> list[Any]:
+def read_inputs(batches: Iterable[Any], samples: int | None) -> list[Any]:
     """The inputs of the first batches, until they hold `samples`. Of an (input, target) pair, the target is dropped."""
-    samples = check_count("samples", samples)
+    samples, room = (_SAMPLES, _MOST_BYTES) if samples is None else (check_count("samples", samples), math.inf)
     if isinstance(batches, Tensor) or not isinstance(batches, Iterable):
         raise TypeError(
             f"batches must yield inputs or (input, target) pairs, and is a {type(batches).__name__}. "
@@ -35,7 +37,8 @@ def read_inputs(batches: Iterable[Any], samples: int) -> list[Any]:
         if not all(tensor.isfinite().all() for tensor in tensors_in(input)):
             raise ValueError(f"Batch {len(inputs)} holds NaN or infinite values. Leave it out.")
         inputs.append(input[:samples] if isinstance(input, Tensor) else input)
-        if (samples := samples - sample_count(input)) <= 0:
+        samples, room = samples - sample_count(input), room - sum(tensor.nbytes for tensor in tensors_in(input))
+        if samples <= 0 or room <= 0:
             break
     if not inputs:
         raise ValueError("batches is empty. Give about 2,000 inputs like those that the model will meet.")

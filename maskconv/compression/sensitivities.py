@@ -58,7 +58,7 @@ def sensitivity(
     pattern: PatternChoice = "unstructured",
     exclude: str | Iterable[str] = (),
     linear: bool = False,
-    samples: int = 2048,
+    samples: int | None = None,
     progress: bool = True,
 ) -> Sensitivity:
     """Prune and fit each layer alone at each of `sparsities`, and run the model. It is not changed.

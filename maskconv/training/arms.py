@@ -150,9 +150,9 @@ def _compressed_state(run: Run, session: Session) -> dict[str, Tensor]:
         batches = Batches(replace(session.dataset, train=sample, test=sample), run.config, session.hardware, World())
         model = starting_model(run, session)
         options = {"pattern": _resolve(config.pattern), "exclude": config.exclude, "linear": config.linear}
-        log.info("  Compressing on %d training images.", len(sample))
+        log.info("  Compressing on up to %d training images.", len(sample))
         with _blame(config):  # here, as the other processes are told only of a UserError
-            maskconv.compress(model, batches.test(), config.sparsity, samples=len(sample), **options)
+            maskconv.compress(model, batches.test(), config.sparsity, **options)
         save_tensors(path, {"format_version": FORMAT_VERSION, "model": model.state_dict()})
     return read_checkpoint(path)["model"]
 

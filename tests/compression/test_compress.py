@@ -159,6 +159,12 @@ def test_passes_that_start_late_to_save_memory_give_as_good_a_result(batches, mo
     assert (min(counts), max(counts)) == (2, 8)
 
 
+def test_large_inputs_are_limited_unless_a_number_is_given(batches, monkeypatch):
+    monkeypatch.setattr(samples, "_MOST_BYTES", 1.5 * batches[0].nbytes)
+    assert [len(x) for x in samples.read_inputs(batches, None)] == [64, 64]
+    assert [len(x) for x in samples.read_inputs(batches, 200)] == [64, 64, 64, 8]
+
+
 class Standardised(nn.Conv1d):
     def forward(self, x):
         return F.conv1d(x, self.weight / self.weight.std(), self.bias)
