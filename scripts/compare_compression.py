@@ -54,6 +54,7 @@ def top1(model: nn.Module, batches: list[Tensor], labels: Tensor) -> float:
 
 def by_torch_prune(model: nn.Module, batches: list[Tensor], sparsity: float) -> None:
     weights = [(layer, "weight") for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+    model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]  # it takes no other
     prune.global_unstructured(weights, prune.L1Unstructured, amount=sparsity)
     for layer, name in weights:
         prune.remove(layer, name)

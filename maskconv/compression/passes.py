@@ -5,6 +5,8 @@ each would take time quadratic in its depth, and a traced graph would exclude ma
 its coroutine, which a hook holds in front of the wanted layer. Only one thread runs at a time.
 """
 
+import ctypes
+import platform
 import threading
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -82,7 +84,10 @@ class Passes(ExitStack):
         for input in self._inputs[len(self._passes) : count]:
             self._passes.append(_Pass(self._model, input))
             self.callback(self._passes[-1].close)
-        return [each.advance(layer) for each in self._passes[:count]]
+        inputs = [each.advance(layer) for each in self._passes[:count]]
+        if platform.libc_ver()[0] == "glibc":  # it keeps what threads have freed, which nearly doubles the memory
+            ctypes.CDLL(None).malloc_trim(0)
+        return inputs
 
 
 def _hold(layer: nn.Module, args: Any, kwargs: Any) -> None:
