@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from maskconv.utils.arguments import check_count
 from maskconv.utils.calling import tensors_in
-from maskconv.utils.private import tree_map_only
+from maskconv.utils.transfer import copy_like
 
 # Input elements in one piece: 14 images of 224 pixels, whose backward pass through ResNet50 takes about 1 GB.
 _PIECE = 2**21
@@ -74,7 +74,4 @@ def in_pieces(inputs: list[Any]) -> Iterator[Any]:
 
 def for_model(input: Any, model: nn.Module) -> Any:
     """A copy, which the model may change in place, on its device and in its dtype."""
-    like = next(model.parameters(), torch.empty(0))
-    return tree_map_only(
-        Tensor, lambda x: x.to(like.dtype if x.is_floating_point() else x.dtype).to(like.device, copy=True), input
-    )
+    return copy_like(input, next(model.parameters(), torch.empty(0)))

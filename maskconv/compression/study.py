@@ -48,7 +48,7 @@ class Study:
         self.inputs, self.progress = list(in_pieces(inputs)), progress
         self.probe = self.inputs[0][:_PROBE_SAMPLES] if isinstance(self.inputs[0], Tensor) else self.inputs[0]
         with explaining_batches():
-            self._expected = self._outputs(self.model)
+            self._expected = self._outputs()
         if not len(self._expected):
             raise ValueError(
                 "The model must return floating-point tensors, such as logits, or a tuple or dict of them."
@@ -115,12 +115,12 @@ class Study:
         kept = {key: self.model.state_dict()[key].clone() for key in changes}
         self.model.load_state_dict(changes, strict=False)
         try:
-            return self.error_of(self.model)
+            return self._error()
         finally:
             self.model.load_state_dict(kept, strict=False)
 
-    def error_of(self, model: nn.Module) -> float:
-        outputs = self._outputs(model)
+    def _error(self) -> float:
+        outputs = self._outputs()
         if outputs.shape != self._expected.shape:  # a detector may find other objects
             return 1.0
         return float((outputs - self._expected).square().sum() / self._expected.square().sum())
@@ -134,8 +134,8 @@ class Study:
             changes[f"{norm}.running_mean"] = self.model.get_buffer(f"{norm}.running_mean") - problem.offset(weight)
         return {key.lstrip("."): value for key, value in changes.items()}
 
-    def _outputs(self, model: nn.Module) -> Tensor:
-        outputs = tensors_in(call(model, for_model(self.probe, model)))
+    def _outputs(self) -> Tensor:
+        outputs = tensors_in(call(self.model, for_model(self.probe, self.model)))
         return torch.cat([x.flatten().float() for x in outputs if x.is_floating_point()] or [torch.empty(0)])
 
 

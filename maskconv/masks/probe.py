@@ -14,6 +14,7 @@ from maskconv.masks.layers import Layers, mask_of, weight_of
 from maskconv.utils.calling import call, copy_model, kept_random_state, tensors_in, unwrap
 from maskconv.utils.distributed import sum_over_ranks
 from maskconv.utils.private import _BatchNorm, _ConvNd, tree_map_only
+from maskconv.utils.transfer import copy_like
 
 Batches = Iterable[Sequence[Any]]
 Loss = Callable[[Any, Any], Tensor]
@@ -72,7 +73,7 @@ class Probe:
         """The model's input, on its device and in its dtype. If none is `given`, an image that it accepts."""
         like = self.weights[0]
         if given is not None:
-            return tree_map_only(Tensor, lambda x: _copy_like(x, like), given)
+            return copy_like(given, like)
         failure = None
         first = next((module for module in self.model.modules() if isinstance(module, _ConvNd | nn.Linear)), None)
         if isinstance(first, _ConvNd):
@@ -133,7 +134,7 @@ class Probe:
         generator = torch.Generator().manual_seed(0)
 
         def noise(like: Tensor) -> Tensor:
-            return _copy_like(torch.randn(like.shape, generator=generator, dtype=torch.float32, device="cpu"), like)
+            return copy_like(torch.randn(like.shape, generator=generator, dtype=torch.float32, device="cpu"), like)
 
         def draw(x: Tensor) -> Tensor:
             x = x.clone() if samples is None else x[torch.arange(samples, device=x.device) % len(x)]
@@ -188,11 +189,6 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise TypeError("batches must hold (input, target) pairs. For a single batch, write [(input, target)].")
     return batch[0], batch[1]
-
-
-def _copy_like(values: Tensor, like: Tensor) -> Tensor:
-    """In two steps, as MPS gives wrong values where one `to` both moves and converts."""
-    return (values.to(like.dtype) if values.is_floating_point() else values).to(like.device, copy=True)
 
 
 def _widened(values: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Moving many tensors between host and device at the price of one wait."""
+"""Moving tensors between host and device: rightly on every device, and many at the price of one wait."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -6,6 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from maskconv.utils.private import tree_map_only
+
+
+def copy_like(value: Any, like: Tensor) -> Any:
+    """`value` with copies of its tensors on the device of `like`, and the floating-point ones in its dtype."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        # In two steps, as MPS gives wrong values where one `to` both moves and converts.
+        return (tensor.to(like.dtype) if tensor.is_floating_point() else tensor).to(like.device, copy=True)
+
+    return tree_map_only(Tensor, copy, value)
 
 
 def move_together(tensors: Iterable[Tensor], device: torch.device | str) -> list[Tensor]:
