@@ -54,6 +54,9 @@ data:
   test_limit: null
   image_size: 32       # side at which class folders are decoded
   resize: null         # side to which each batch is scaled, after augmentation
+  validation: 0.0      # share of the training images held out, to choose between runs by
+  stream: null         # decode images as they are needed; null streams what does not fit in memory
+  workers: null        # processes that decode a stream; null suits the cores
 
 augment:
   crop: 4              # largest shift, in pixels
@@ -62,6 +65,9 @@ augment:
   # Each is the alpha of the Beta distribution of the mixing share; 0 is off. With both, each gets half of the batches.
   mixup: 0.0
   cutmix: 0.0
+  randaugment: 0       # RandAugment's magnitude, up to 30; 0 is off
+  transform: null      # a transform of torchvision.transforms.v2 by name, or your own
+  arguments: {}        # for that transform
 
 optimizer:
   name: ???

@@ -5,34 +5,18 @@ the key is no part of a run's identity, so stored runs keep their folders. It mu
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
 from typing import Any
 
+from maskconv.config.bounds import at_least, one_of, require, share
+from maskconv.config.data import AugmentConfig, DataConfig
 from maskconv.kernels import REGISTRY
 from maskconv.utils.errors import UserError
 
 TRANSFORMS = ("binary", "binary_scaled", *(f"int{bits}" for bits in range(2, 9)))
 # Mask keys that reach `make_schedule` only when set, as its defaults depend on the score and the schedule.
 OPTIONAL_KEYS = ("iterations", "start", "end", "every", "drop", "rounds", "rewind", "rewind_to")
-
-
-def _require(holds: bool, key: str, value: object, expectation: str) -> None:
-    if not holds:
-        raise UserError(f"{key}={value} is not valid: it must be {expectation}.")
-
-
-def _one_of(key: str, value: str | None, choices: Collection[str]) -> None:
-    _require(value is None or value in choices, key, value, "one of " + ", ".join(choices))
-
-
-def _at_least(key: str, value: float | None, lowest: int) -> None:
-    _require(value is None or lowest <= value < math.inf, key, value, f"at least {lowest}")
-
-
-def _share(key: str, value: float) -> None:
-    hint = f" (for {value:g}%, write {value / 100:g})" if 1 < value < 100 else ""
-    _require(0 <= value < 1, key, f"{value:g}", f"a share from 0 to below 1{hint}")
 
 
 @dataclass(frozen=True)
@@ -65,16 +49,16 @@ class MaskConfig:
     compress: bool = False
 
     def __post_init__(self) -> None:
-        _share("mask.sparsity", self.sparsity)
+        share("mask.sparsity", self.sparsity)
         for pattern, sparsity in self.layers.items():
-            _share(f"mask.layers.{pattern}", sparsity)
-        _at_least("mask.score_batches", self.score_batches, 1)
-        _at_least("mask.iterations", self.iterations, 1)
-        _require(0 <= self.tolerance <= 100, "mask.tolerance", self.tolerance, "from 0 to 100 points of top-1")
-        _one_of("mask.transform", self.transform, TRANSFORMS)
-        _one_of("mask.teacher", self.teacher, ("baseline", "start"))
-        _require(0 < self.teacher_weight <= 1, "mask.teacher_weight", self.teacher_weight, "above 0 and at most 1")
-        _require(0 < self.temperature < math.inf, "mask.temperature", self.temperature, "above 0")
+            share(f"mask.layers.{pattern}", sparsity)
+        at_least("mask.score_batches", self.score_batches, 1)
+        at_least("mask.iterations", self.iterations, 1)
+        require(0 <= self.tolerance <= 100, "mask.tolerance", self.tolerance, "from 0 to 100 points of top-1")
+        one_of("mask.transform", self.transform, TRANSFORMS)
+        one_of("mask.teacher", self.teacher, ("baseline", "start"))
+        require(0 < self.teacher_weight <= 1, "mask.teacher_weight", self.teacher_weight, "above 0 and at most 1")
+        require(0 < self.temperature < math.inf, "mask.temperature", self.temperature, "above 0")
         for key in ("teacher_weight", "temperature"):
             if self.teacher is None and getattr(self, key) != getattr(MaskConfig, key):
                 raise UserError(f"mask.{key} has no effect without a teacher. Add mask.teacher=baseline or start.")
@@ -115,38 +99,7 @@ class ModelConfig:
     residual_gain: float = 1.0
 
     def __post_init__(self) -> None:
-        _at_least("model.residual_gain", self.residual_gain, 0)
-
-
-@dataclass(frozen=True)
-class DataConfig:
-    name: str
-    root: str | None
-    train_limit: int | None
-    test_limit: int | None
-    image_size: int
-    resize: int | None
-
-    def __post_init__(self) -> None:
-        _at_least("data.train_limit", self.train_limit, 2)
-        _at_least("data.test_limit", self.test_limit, 1)
-        _at_least("data.image_size", self.image_size, 8)
-        _at_least("data.resize", self.resize, 8)
-
-
-@dataclass(frozen=True)
-class AugmentConfig:
-    crop: int
-    flip: bool
-    cutout: int
-    mixup: float = 0.0
-    cutmix: float = 0.0
-
-    def __post_init__(self) -> None:
-        _at_least("augment.crop", self.crop, 0)
-        _at_least("augment.cutout", self.cutout, 0)
-        _at_least("augment.mixup", self.mixup, 0)
-        _at_least("augment.cutmix", self.cutmix, 0)
+        at_least("model.residual_gain", self.residual_gain, 0)
 
 
 @dataclass(frozen=True)
@@ -159,12 +112,12 @@ class OptimizerConfig:
     warmup: float
 
     def __post_init__(self) -> None:
-        _one_of("optimizer.name", self.name, ("sgd", "adamw"))
-        _at_least("optimizer.lr", self.lr, 0)
-        _share("optimizer.momentum", self.momentum)
-        _at_least("optimizer.weight_decay", self.weight_decay, 0)
-        _one_of("optimizer.schedule", self.schedule, ("cosine", "constant"))
-        _share("optimizer.warmup", self.warmup)
+        one_of("optimizer.name", self.name, ("sgd", "adamw"))
+        at_least("optimizer.lr", self.lr, 0)
+        share("optimizer.momentum", self.momentum)
+        at_least("optimizer.weight_decay", self.weight_decay, 0)
+        one_of("optimizer.schedule", self.schedule, ("cosine", "constant"))
+        share("optimizer.warmup", self.warmup)
 
 
 @dataclass(frozen=True)
@@ -190,18 +143,18 @@ class Config:
     output: str
 
     def __post_init__(self) -> None:
-        _at_least("epochs", self.epochs, 0)
-        _at_least("batch_size", self.batch_size, 2)
-        _at_least("twin_steps", self.twin_steps, 0)
-        _share("label_smoothing", self.label_smoothing)
+        at_least("epochs", self.epochs, 0)
+        at_least("batch_size", self.batch_size, 2)
+        at_least("twin_steps", self.twin_steps, 0)
+        share("label_smoothing", self.label_smoothing)
         distinct = len(set(self.seeds)) == len(self.seeds) > 0
         in_range = all(0 <= seed < 2**63 for seed in self.seeds)
-        _require(distinct and in_range, "seeds", self.seeds, "a list of different numbers from 0 up, such as [0,1,2]")
-        _one_of("precision", self.precision, ("auto", "float32", "bfloat16", "float16"))
-        _one_of("kernel", self.kernel, ("auto", *REGISTRY))
+        require(distinct and in_range, "seeds", self.seeds, "a list of different numbers from 0 up, such as [0,1,2]")
+        one_of("precision", self.precision, ("auto", "float32", "bfloat16", "float16"))
+        one_of("kernel", self.kernel, ("auto", *REGISTRY))
         side = self.data.image_size
         for key, pixels in (("augment.crop", self.augment.crop), ("augment.cutout", self.augment.cutout)):
-            _require(pixels < side, key, pixels, f"less than data.image_size ({side})")
+            require(pixels < side, key, pixels, f"less than data.image_size ({side})")
         mask = self.mask
         if mask.compress and self.model.weights is None:
             raise UserError(

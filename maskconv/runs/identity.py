@@ -25,7 +25,17 @@ CONFIG_FILE = "config.yaml"
 
 # Keys that say where things are, which arms to train or how to judge them. Any other key is part of a run's
 # identity, so a new key that is forgotten here costs a baseline's reuse and never gives a wrong one.
-_NOT_IN_RECIPE = {"seeds", "baseline", "reference", "twin_steps", "strict", "output", "data.root", "kernel"}
+_NOT_IN_RECIPE = {
+    "seeds",
+    "baseline",
+    "reference",
+    "twin_steps",
+    "strict",
+    "output",
+    "data.root",
+    "data.workers",
+    "kernel",
+}
 _NOT_IN_TREATMENT = {"mask.name", "mask.tolerance", "mask.path"}
 
 

@@ -51,7 +51,7 @@ def test_a_fault_exits_with_3(capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["my code/conv.py"], "my_file.py:my_conv"),
+        (["my code/conv.py"], "my_file.py:name"),
         (["absent.py:f"], "absent.py is not a file"),
         (["absent:f"], "No module named 'absent'"),
         (["my code/conv.py:sond"], "It defines: sound, biased"),
