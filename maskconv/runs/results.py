@@ -14,6 +14,7 @@ RESULT_FILE = "result.json"
 # What a recipe says about its test set: the number of images, and the top-1 of always naming the commonest class.
 _TEST_SET = ("data.test_images", "data.chance")
 _KINDS: dict[object, Any] = {str: str, int: int, float: (int, float), bool: bool}
+_KINDS |= {int | None: int | None, float | None: int | float | None}
 
 Arm = Literal["stock", "masked", "reference"]
 """The baseline, maskconv's layers, or the stock model masked by `torch.nn.utils.prune`."""
@@ -30,6 +31,7 @@ class EpochRecord:
     top1: float
     top5: float
     seconds: float
+    validation_top1: float | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,10 @@ class RunResult:
     treatment: dict[str, Any] = field(default_factory=dict)
     history: list[EpochRecord] = field(default_factory=list)
     layers: list[LayerRecord] = field(default_factory=list)
+    # Top-1 at the last epoch on the images held out of training, if any were.
+    validation_top1: float | None = None
+    # Multiply-accumulates of one image with weights that are not zero, if they were counted.
+    macs: int | None = None
 
     def save(self, folder: Path) -> None:
         contents = {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -108,8 +114,8 @@ def _checked(result: RunResult, path: Path) -> RunResult:
         for item in fields(record):  # type: ignore[arg-type]
             if not isinstance(value := getattr(record, item.name), _KINDS.get(item.type, object)):
                 raise refuse(item.name, value, f"of type {getattr(item.type, '__name__', item.type)}")
-    for name, most in (("top1", 100), ("top5", 100), ("sparsity", 1), ("tolerance", 100)):
-        if not 0 <= getattr(result, name) <= most:
+    for name, most in (("top1", 100), ("top5", 100), ("sparsity", 1), ("tolerance", 100), ("validation_top1", 100)):
+        if not 0 <= (getattr(result, name) or 0) <= most:
             raise refuse(name, getattr(result, name), f"from 0 to {most}")
     for name, least, most in (("data.test_images", 1, 2**63), ("data.chance", 0, 100)):
         if not (isinstance(value := result.recipe.get(name, least), int | float) and least <= value <= most):
