@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from maskconv.config.bounds import at_least
+from maskconv.config.bounds import at_least, require, share
+
+# Far above real use. A slip of the keyboard past them would take all of the machine.
+MAX_SIDE, MAX_WORKERS = 4096, 256
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,10 @@ class DataConfig:
         at_least("data.test_limit", self.test_limit, 1)
         at_least("data.image_size", self.image_size, 8)
         at_least("data.resize", self.resize, 8)
+        for key, side in (("data.image_size", self.image_size), ("data.resize", self.resize)):
+            require(side is None or side <= MAX_SIDE, key, side, f"at most {MAX_SIDE}")
+        share("data.validation", self.validation)
+        require(0 <= (self.workers or 0) <= MAX_WORKERS, "data.workers", self.workers, f"from 0 to {MAX_WORKERS}")
 
 
 @dataclass(frozen=True)
@@ -41,3 +48,6 @@ class AugmentConfig:
         at_least("augment.cutout", self.cutout, 0)
         at_least("augment.mixup", self.mixup, 0)
         at_least("augment.cutmix", self.cutmix, 0)
+        require(0 <= self.randaugment <= 30, "augment.randaugment", self.randaugment, "from 0 to 30")
+        has_taker = self.transform is not None or not self.arguments
+        require(has_taker, "augment.arguments", self.arguments, "empty without an augment.transform")

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from maskconv.config.schema import Config
 from maskconv.data import Dataset
 from maskconv.data.mixing import mix
+from maskconv.data.preprocessing import Preprocessing
 from maskconv.machine.hardware import Hardware
 from maskconv.machine.world import World
 from maskconv.utils.errors import UserError
@@ -34,12 +34,14 @@ class Batches:
         self._config, self._hardware, self._world = config, hardware, world
         device = hardware.device
         # Pixels last, so that a gathered batch is already channels_last.
-        self._train, self._test = (
+        self._train, self._test, self._validation = (
             (split.images.permute(0, 2, 3, 1).contiguous().to(device), split.labels.to(device))
-            for split in (dataset.train, dataset.test)
+            for split in (dataset.train, dataset.test, dataset.validation or dataset.test.take(torch.arange(0)))
         )
-        self._mean = 255 * torch.tensor(dataset.mean, device=device)
-        self._std = (255 * torch.tensor(dataset.std, device=device)).clamp(min=1)
+        side = dataset.train.images.shape[-1]
+        self.preprocessing = Preprocessing(
+            side, dataset.mean, dataset.std, config.data.resize, dataset.stored_size, dataset.from_files
+        )
         self._classes = torch.arange(len(dataset.classes), device=device)
         self._draws: tuple[tuple[int, int], Tensor] | None = None
 
@@ -66,8 +68,23 @@ class Batches:
 
     def test(self) -> Iterator[Batch]:
         """This process's share of the test set. Together the shares hold each image once."""
-        images, labels = (values[self._world.rank :: self._world.size] for values in self._test)
-        size = self._config.batch_size // self._world.size
+        return self._plain(self._test, slice(self._world.rank, None, self._world.size), self._world.size)
+
+    def validation(self) -> Iterator[Batch]:
+        """As `test`, for the held-out images. Empty without `data.validation`."""
+        return self._plain(self._validation, slice(self._world.rank, None, self._world.size), self._world.size)
+
+    def sample(self, seed: int, count: int) -> Iterator[Batch]:
+        """Up to `count` training images without augmentation, in whole batches that are the same in every process."""
+        chosen = torch.randperm(len(self._train[1]), generator=torch.Generator().manual_seed(seed))[:count]
+        return self._plain(self._train, chosen, 1)
+
+    def close(self) -> None:
+        """End the worker processes, if there are any. The next batch starts them again."""
+
+    def _plain(self, split: Batch, chosen: Tensor | slice, processes: int) -> Iterator[Batch]:
+        images, labels = (values[chosen] for values in split)
+        size = self._config.batch_size // processes
         for start in range(0, len(labels), size):
             yield self._to_input(self._normalise(images[start : start + size])), labels[start : start + size]
 
@@ -103,12 +120,10 @@ class Batches:
         return batch, labels[chosen]
 
     def _normalise(self, images: Tensor) -> Tensor:
-        return images.float().sub_(self._mean).div_(self._std)
+        return self.preprocessing.normalise(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
     def _to_input(self, batch: Tensor) -> Tensor:
-        batch = batch.permute(0, 3, 1, 2)
-        if self._config.data.resize is not None:
-            batch = F.interpolate(batch, self._config.data.resize, mode="bilinear")
+        batch = self.preprocessing.scale(batch.permute(0, 3, 1, 2))
         return batch.contiguous(memory_format=self._hardware.memory_format)
 
 

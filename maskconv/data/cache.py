@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # Part of each file's name, so that two versions of maskconv never read or overwrite each other's cache.
 FORMAT_VERSION = 1
+_STORED = ("name", "train", "test", "classes", "mean", "std", "fingerprint", "generated")
 
 
 def cache_folder() -> Path:
@@ -60,7 +61,8 @@ def cached(
         if dataset := _read(path, signature, report=True):
             return dataset
         dataset = decode()
-        contents = vars(dataset) | {"train": vars(dataset.train), "test": vars(dataset.test)}
+        contents = {key: getattr(dataset, key) for key in _STORED}
+        contents |= {"train": vars(dataset.train), "test": vars(dataset.test)}
         try:
             save_tensors(path, {"signature": signature, "dataset": contents})
         except OSError as error:

@@ -1,4 +1,4 @@
-"""A data set in memory: its statistics, its identity and its samples."""
+"""A data set: its splits, its statistics and its identity."""
 
 import hashlib
 import json
@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Channels = tuple[float, float, float]
+from maskconv.data.preprocessing import Channels
+from maskconv.data.source import Source
+from maskconv.utils.errors import UserError
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """`images` is uint8, N×3×H×W. `labels` is int64."""
+    """`images` is N×3×H×W with white at 255: uint8, unless the user's own Dataset needs float32. `labels` is int64."""
 
     images: Tensor
     labels: Tensor
@@ -22,12 +24,32 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def take(self, chosen: Tensor) -> "Split":
+        return Split(self.images[chosen], self.labels[chosen])
+
+
+@dataclass(frozen=True, eq=False)
+class Stream(Split):
+    """A split whose images are `rows` of `source`. `images` is on the meta device, and gives only their shape."""
+
+    source: Source
+    rows: Tensor
+
+    @classmethod
+    def of(cls, source: Source, labels: Tensor, side: int) -> "Stream":
+        images = torch.empty(len(labels), 3, side, side, dtype=torch.uint8, device="meta")
+        return cls(images, labels, source, torch.arange(len(labels)))
+
+    def take(self, chosen: Tensor) -> "Stream":
+        return Stream(self.images[: len(chosen)], self.labels[chosen], self.source, self.rows[chosen])
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """`mean` and `std` are those of the whole training set, in 0..1, even when `train` is a sample of it.
+    """`mean` and `std` are those of the training images, in 0..1. `validation` is held out of `train`.
 
-    `fingerprint` is a hash of the content, the same wherever the files lie.
+    `fingerprint` is a hash of the content, the same wherever the files lie. `Preprocessing` explains `stored_size` and
+    `from_files`.
     """
 
     name: str
@@ -38,10 +60,13 @@ class Dataset:
     std: Channels
     fingerprint: str
     generated: bool = False
+    validation: Split | None = None
+    stored_size: int | None = None
+    from_files: bool = True
 
 
 def make_dataset(name: str, train: Split, test: Split, classes: Sequence[str], generated: bool = False) -> Dataset:
-    mean, std = _channel_statistics(train.images)
+    mean, std = channel_statistics(train.images)
     return Dataset(
         name, train, test, tuple(classes), mean, std, fingerprint(train, test, classes, mean, std), generated
     )
@@ -54,14 +79,21 @@ def fingerprint(train: Split, test: Split, classes: Sequence[str], mean: Channel
     return digest.hexdigest()[:16]
 
 
-def _channel_statistics(images: Tensor) -> tuple[Channels, Channels]:
+def refined(fingerprint: str, *details: bytes) -> str:
+    return hashlib.sha256(b"".join([fingerprint.encode(), *details])).hexdigest()[:16]
+
+
+def channel_statistics(images: Tensor) -> tuple[Channels, Channels]:
     # Histograms are exact, so the figures are the same on every machine, and need no float copy of the images.
     levels = np.arange(256) / 255
     means, stds = [], []
     for channel in images.unbind(1):
-        counts = torch.bincount(channel.flatten(), minlength=256).numpy()
-        mean = np.average(levels, weights=counts)
-        std = np.sqrt(np.average((levels - mean) ** 2, weights=counts))
+        if images.dtype == torch.uint8:
+            counts = torch.bincount(channel.flatten(), minlength=256).numpy()
+            mean = np.average(levels, weights=counts)
+            std = np.sqrt(np.average((levels - mean) ** 2, weights=counts))
+        else:
+            mean, std = (measure(channel.numpy(), dtype=np.float64) / 255 for measure in (np.mean, np.std))
         means.append(round(float(mean), 6))
         stds.append(round(float(std), 6) or 1.0)  # A constant channel must not be divided by zero.
     return (means[0], means[1], means[2]), (stds[0], stds[1], stds[2])
@@ -71,12 +103,32 @@ def balanced_sample(split: Split, limit: int | None) -> Split:
     """`limit` images, dealt from the classes in turn. A smaller sample is part of every larger one."""
     if limit is None or limit >= len(split):
         return split
+    shuffled, labels, turn = _deal(split, seed=0)
+    return split.take(torch.from_numpy(np.sort(shuffled[np.lexsort((labels, turn))[:limit]])))
+
+
+def hold_out(split: Split, share: float) -> tuple[Split, Split]:
+    """The rest, and `share` of each class, the same every time. Every class keeps an image."""
+    shuffled, labels, turn = _deal(split, seed=1)
+    sizes = np.bincount(labels)[labels]
+    order = np.argsort((turn + 0.5) / sizes, kind="stable")
+    spare = order[(turn < sizes - 1)[order]]
+    if not len(spare):
+        raise UserError(
+            f"No image can be held out of {len(split)} training images, as no class has two. "
+            "Use more images, or a higher data.train_limit."
+        )
+    held = torch.zeros(len(split), dtype=torch.bool)
+    held[shuffled[spare[: max(1, round(share * len(split)))]]] = True
+    return split.take((~held).nonzero()[:, 0]), split.take(held.nonzero()[:, 0])
+
+
+def _deal(split: Split, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The images in a random order, their labels, and how many of its class come before each."""
     # NumPy promises that the stream of RandomState never changes.
-    shuffled = np.random.RandomState(0).permutation(len(split))
+    shuffled = np.random.RandomState(seed).permutation(len(split))
     labels = split.labels.numpy()[shuffled]
+    by_class = np.argsort(labels, kind="stable")
     turn = np.empty_like(labels)
-    for label in np.unique(labels):
-        members = np.flatnonzero(labels == label)
-        turn[members] = np.arange(len(members))
-    chosen = torch.from_numpy(np.sort(shuffled[np.lexsort((labels, turn))[:limit]]))
-    return Split(split.images[chosen], split.labels[chosen])
+    turn[by_class] = np.arange(len(labels)) - np.searchsorted(labels[by_class], labels[by_class])
+    return shuffled, labels, turn

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch.nn import functional as F
 
+from maskconv.config.schema import Config
 from maskconv.data import download, folders, synthetic
 from maskconv.data.cache import cached
 from maskconv.data.cifar import (
@@ -18,7 +19,7 @@ from maskconv.data.cifar import (
     read_unpacked,
     unpacked_files,
 )
-from maskconv.data.dataset import Dataset, Split, balanced_sample, fingerprint
+from maskconv.data.dataset import Dataset, Split, balanced_sample, fingerprint, hold_out, refined
 from maskconv.data.parquet import parquet_files, read_parquet
 from maskconv.utils.errors import UserError
 
@@ -34,6 +35,8 @@ def load_dataset(
     image_size: int = 32,
     train_limit: int | None = None,
     test_limit: int | None = None,
+    validation: float = 0.0,
+    stream: bool | None = None,
 ) -> Dataset:
     """Load one of `DATASETS` from `root`, else from `MASKCONV_DATA`, else from the cache or a download.
 
@@ -44,6 +47,23 @@ def load_dataset(
     for key, value in {"image_size": image_size, "train_limit": train_limit, "test_limit": test_limit}.items():
         if value is not None and value < 1:
             raise UserError(f"data.{key} must be at least 1, not {value}.")
+    dataset = _load(name, root, image_size, train_limit, test_limit)
+    if not validation:
+        return dataset
+    train, held = hold_out(dataset.train, validation)
+    return replace(dataset, train=train, validation=held, fingerprint=refined(dataset.fingerprint, b"%d" % len(held)))
+
+
+def load_data(config: Config) -> Dataset:
+    """The data that a run of `config` trains on."""
+    data = config.data
+    limits = {"train_limit": data.train_limit, "test_limit": data.test_limit}
+    return load_dataset(
+        data.name, data.root, image_size=data.image_size, validation=data.validation, stream=data.stream, **limits
+    )
+
+
+def _load(name: str, root: str | None, image_size: int, train_limit: int | None, test_limit: int | None) -> Dataset:
     if name == "synthetic":
         return synthetic.generate(image_size, train_limit, test_limit)
 
