@@ -19,6 +19,7 @@ class MaskedLayer(nn.Module):
     gradient_rule: GradientRule | None = None
     weight_transform: WeightTransform | None = None
     kernel: str = "auto"
+    own_conv: Any = None  # the `conv` that `convert` was given
     # Every layer that shares this one's weight, itself included. A tuple hides them from `nn.Module`.
     _tied: tuple["MaskedLayer", ...] = ()
 

@@ -133,6 +133,14 @@ def _cast(
     return input if given == dtype else input.to(dtype=dtype), bias
 
 
+def autocast(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The arguments of a convolution in the dtypes in which autocast would run it."""
+    device = input.device.type
+    lowered = get_autocast_dtype(device) if device != "meta" and is_autocast_enabled(device) else None
+    input, bias = _cast(input, weight, bias, lowered)
+    return input, weight.to(input.dtype), bias
+
+
 def _compute_dtype(dtype: torch.dtype, lowered: torch.dtype | None) -> torch.dtype:
     return lowered if lowered is not None and dtype.is_floating_point and dtype != torch.float64 else dtype
 

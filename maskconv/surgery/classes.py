@@ -8,6 +8,7 @@ from torch import nn
 from maskconv import conv
 from maskconv.conv import MaskedLayer
 from maskconv.conv.mask import apply_mask
+from maskconv.conv.own import OwnConvLayer
 
 MASKED_CLASSES: dict[type[nn.Module], type[MaskedLayer]] = {
     nn.Conv1d: conv.MaskedConv1d,
@@ -19,6 +20,7 @@ MASKED_CLASSES: dict[type[nn.Module], type[MaskedLayer]] = {
     nn.Linear: conv.MaskedLinear,
 }
 _STOCK_CLASSES: dict[type[nn.Module], type[nn.Module]] = {masked: stock for stock, masked in MASKED_CLASSES.items()}
+_WITHOUT_OWN_CONV: dict[type[nn.Module], type[nn.Module]] = {}
 
 
 def has_own_forward(cls: type[nn.Module]) -> bool:
@@ -57,6 +59,28 @@ def masked_class(stock: type[nn.Module]) -> type[MaskedLayer]:
     return masked
 
 
+@functools.cache
+def own_conv_class(masked: type[MaskedLayer]) -> type[MaskedLayer]:
+    """The masked convolution class `masked`, computing through the user's own convolution."""
+    if issubclass(masked, OwnConvLayer):
+        return masked
+
+    def reduce(self: MaskedLayer, protocol: int) -> tuple[Any, ...]:
+        return _new_own_conv_layer, (_STOCK_CLASSES.get(masked, masked),), self.__getstate__()
+
+    name = f"Own{masked.__name__.removeprefix('Masked')}"
+    own = type(name, (OwnConvLayer, masked), {"__reduce_ex__": reduce, "__module__": __name__})
+    if masked in _STOCK_CLASSES:
+        _STOCK_CLASSES[own] = _STOCK_CLASSES[masked]
+    _WITHOUT_OWN_CONV[own] = masked
+    return own
+
+
+def can_bypass(cls: type[nn.Module]) -> bool:
+    """Whether `cls` may compute without the method that applies a rule, a transform or the user's convolution."""
+    return has_own_forward(_WITHOUT_OWN_CONV.get(cls, cls))
+
+
 def stock_class(masked: type[nn.Module]) -> type[nn.Module] | None:
     """The inverse of `masked_class`; None for a masked layer that has no stock form."""
     return _STOCK_CLASSES.get(masked)
@@ -64,3 +88,7 @@ def stock_class(masked: type[nn.Module]) -> type[nn.Module] | None:
 
 def _new_masked_layer(stock: type[nn.Module]) -> MaskedLayer:
     return object.__new__(masked_class(stock))  # type: ignore[arg-type]
+
+
+def _new_own_conv_layer(cls: type[nn.Module]) -> MaskedLayer:
+    return object.__new__(own_conv_class(cls if issubclass(cls, MaskedLayer) else masked_class(cls)))  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ reference to it survive.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,16 +14,19 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
 from maskconv.conv import GradientRule, MaskedLayer, WeightTransform
+from maskconv.conv.adapter import ConvClass, ConvFunction, adapt, as_written, dims_of, name_of
 from maskconv.conv.batch_norm import FastBatchNorm2d
 from maskconv.conv.function import effective_weight
+from maskconv.conv.own import OWN_ATTRIBUTES, own_attributes
 from maskconv.conv.quadratic import PairConvolution, QuadraticConv2d
 from maskconv.kernels import check_kernel
-from maskconv.masks.layers import matching_modules
-from maskconv.surgery.classes import MASKED_CLASSES, has_own_forward, masked_class, stock_class
+from maskconv.masks.layers import listing, matching_modules
+from maskconv.surgery.classes import MASKED_CLASSES, can_bypass, masked_class, own_conv_class, stock_class
 from maskconv.utils.arguments import as_patterns, check_module
-from maskconv.utils.calling import Model
+from maskconv.utils.calling import Model, kept_random_state
+from maskconv.utils.private import _ConvNd
 
-_LAYER_ATTRIBUTES = ("gradient_rule", "weight_transform", "kernel", "_tied")
+_LAYER_ATTRIBUTES = ("gradient_rule", "weight_transform", "kernel", "_tied", *OWN_ATTRIBUTES)
 
 
 def convert(
@@ -30,6 +34,7 @@ def convert(
     exclude: str | Iterable[str] = (),
     *,
     linear: bool = False,
+    conv: Any = None,
     gradient_rule: GradientRule | None = None,
     weight_transform: WeightTransform | None = None,
     kernel: str | None = None,
@@ -39,6 +44,8 @@ def convert(
     Args:
         exclude: Names or glob patterns of layers, or of the blocks that hold them, to leave as they are.
         linear: Convert `nn.Linear` layers too.
+        conv: Your own function, `autograd.Function` or layer class, in any form that `audit` takes. Every convolution
+            then runs through it, with the layer's own weight, bias and mask.
         gradient_rule: `rule(gradient, weight)`, which rewrites each layer's weight gradient.
         weight_transform: `transform(weight)`, which gives each layer's weight in the forward pass.
         kernel: "auto", or one of "dense", "compact" and "sparse" to force it wherever it applies. By default new
@@ -53,10 +60,14 @@ def convert(
     if kernel is not None:
         check_kernel(kernel)
     customised = gradient_rule is not None or weight_transform is not None
-    _refuse_obstacles(model, layers, customised)
+    adapters = {} if conv is None else _adapters(conv, layers)
+    _refuse_obstacles(model, layers, customised, conv, adapters)
+    own = {layer: own_attributes(layer, conv, adapter) for layer, adapter in adapters.items()}
     by_weight: dict[int, list[MaskedLayer]] = defaultdict(list)
     for module in layers.values():
         layer = _make_masked(module)
+        if layer in own:
+            _give_own_conv(layer, own[layer])
         if gradient_rule is not None:
             layer.gradient_rule = gradient_rule
         if weight_transform is not None:
@@ -78,7 +89,8 @@ def convert(
 def restore(model: Model) -> Model:
     """Make the masked layers of `model` stock layers with the same outputs, in place, and return the model.
 
-    Pruned weights become zero, and a weight transform is written into the weights.
+    Pruned weights become zero, and a weight transform is written into the weights. A `conv` of your own is dropped,
+    which keeps the outputs if it passes `audit`.
     """
     layers = {name: module for name, module in model.named_modules() if isinstance(module, MaskedLayer)}
     stock = {name: cls for name, layer in layers.items() if (cls := stock_class(type(layer))) is not None}
@@ -86,6 +98,12 @@ def restore(model: Model) -> Model:
         raise ValueError(
             f"Cannot restore {', '.join(unknown)}: torch has no such layer. "
             "Call restore on the other parts of the model, or remove the layer's parametrization first."
+        )
+    states = {name: layer._modules.get("own_state") for name, layer in layers.items()}
+    if trained := [name for name, state in states.items() if state is not None and list(state.parameters())]:
+        raise ValueError(
+            f"Cannot restore {listing(trained)}: {name_of(layers[trained[0]].own_conv)} has parameters that a stock "
+            "layer has no place for. Keep the model converted, and save its state_dict."
         )
     with torch.no_grad():
         for layer in {id(layer.weight): layer for layer in layers.values()}.values():
@@ -130,7 +148,31 @@ def _make_masked(module: nn.Module) -> MaskedLayer:
     return module
 
 
-def _refuse_obstacles(model: nn.Module, layers: dict[str, nn.Module], customised: bool) -> None:
+def _adapters(conv: Any, layers: dict[str, nn.Module]) -> dict[nn.Module, ConvFunction | ConvClass]:
+    """The way to call `conv` for each convolution among `layers`."""
+    dims = {layer: dims_of(conv) or len(layer.kernel_size) for layer in layers.values() if isinstance(layer, _ConvNd)}
+    if not dims:
+        raise ValueError(f"No layer would run {name_of(conv)}: the model has no convolutions, or all are excluded.")
+    with kept_random_state():
+        by_dims = {number: adapt(conv, number) for number in set(dims.values())}
+    return {layer: by_dims[number] for layer, number in dims.items()}
+
+
+def _give_own_conv(layer: MaskedLayer, attributes: dict[str, Any]) -> None:
+    layer.__class__ = own_conv_class(type(layer))  # type: ignore[arg-type]
+    layer._modules.pop("own_state", None)
+    if (state := attributes.pop("own_state")) is not None:
+        layer.add_module("own_state", state.train(layer.training))
+    vars(layer).update(attributes)
+
+
+def _refuse_obstacles(
+    model: nn.Module,
+    layers: dict[str, nn.Module],
+    customised: bool,
+    conv: Any,
+    adapters: dict[nn.Module, ConvFunction | ConvClass],
+) -> None:
     outside = {
         id(parameter): name
         for name, module in model.named_modules()
@@ -138,7 +180,10 @@ def _refuse_obstacles(model: nn.Module, layers: dict[str, nn.Module], customised
         for parameter in module.parameters(recurse=False)
     }
     problems = {
-        name: problem for name, layer in layers.items() if (problem := _find_obstacle(layer, outside, customised))
+        name: problem
+        for name, layer in layers.items()
+        if (problem := _find_obstacle(layer, outside, customised))
+        or (layer in adapters and (problem := _find_misfit(layer, conv, adapters[layer].takes)))
     }
     if problems:
         lines = [f"  {name!r} ({type(layers[name]).__name__}) {problem}" for name, problem in problems.items()]
@@ -146,9 +191,25 @@ def _refuse_obstacles(model: nn.Module, layers: dict[str, nn.Module], customised
         raise ValueError("Some layers cannot be masked:\n" + "\n".join(lines))
 
 
+def _find_misfit(layer: Any, conv: Any, takes: set[str]) -> str | None:
+    """Why the convolution `layer` cannot run through `conv`."""
+    name, dims = name_of(conv), len(layer.kernel_size)
+    later = "convert it in a second call, without conv."
+    if can_bypass(type(layer)):
+        return f"has its own forward, which could bypass {name}: {later}"
+    if layer.transposed:
+        return f"is transposed, which {name} cannot be told: {later}"
+    if dims_of(conv) not in (None, dims):
+        return f"is {dims}d, but {name} is {dims_of(conv)}d: {later}"
+    for setting in ("stride", "dilation", "groups"):
+        if setting not in takes and (value := as_written(getattr(layer, setting))) != 1:
+            return f"has {setting}={value}, which {name} does not take: add that argument."
+    return None
+
+
 def _find_obstacle(layer: nn.Module, outside: dict[int, str], customised: bool) -> str | None:
     """Why `layer` cannot be masked, and the way out. `outside` names the owners of unconverted parameters."""
-    if customised and has_own_forward(type(layer)) and type(layer) not in (QuadraticConv2d, PairConvolution):
+    if customised and can_bypass(type(layer)) and type(layer) not in (QuadraticConv2d, PairConvolution):
         return "has its own forward, which could bypass a gradient rule or weight transform: convert without them."
     if isinstance(layer, MaskedLayer):
         return None

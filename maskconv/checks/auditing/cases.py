@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from maskconv.checks.problem import GRADIENTS, Problem
+from maskconv.conv.adapter import as_written
 
 Sizes = tuple[int, ...]
 _RANDOM_CASES = 40
@@ -78,9 +79,7 @@ class Case:
         return replace(self, **{name: getattr(plain, name) for name in names})
 
     def argument(self, name: str) -> Any:
-        """A size as users write it: one number if it is the same in every dimension."""
-        value = getattr(self, name)
-        return value[0] if isinstance(value, tuple) and len(set(value)) == 1 else value
+        return as_written(getattr(self, name))
 
     def draw(self, seed: int) -> Problem:
         """Random values that float32 holds exactly, as float64."""

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from maskconv.checks.auditing.cases import Case, mixed_cases, simpler_cases, single_cases, smaller_cases
-from maskconv.checks.auditing.subjects import as_subject, name_of
 from maskconv.checks.auditing.trial import CHANGED_INPUT, EXCEPTION, Bench, Trial
 from maskconv.checks.problem import GRADIENTS, OUTPUT
 from maskconv.checks.report import Finding, Report, count
+from maskconv.conv.adapter import adapt, dims_of, name_of
 from maskconv.masks.probe import measuring
 
 _ARGUMENTS = ("bias", "stride", "padding", "dilation", "groups", "mask")
@@ -43,13 +42,13 @@ def audit(
         raise ValueError(f"Cannot declare {unknown[0]!r} unsupported. Choose from {', '.join(DECLARABLE)}.")
     if {"float32", "float64"} <= set(declared):
         raise ValueError("With float32 and float64 both unsupported there is nothing to check. Leave one of them in.")
-    dims = _dims_of(function) if dims is None else dims
+    dims = (dims_of(function) or 2) if dims is None else dims
     if dims not in (1, 2, 3):
         raise ValueError(f"dims must be 1, 2 or 3, not {dims}.")
     device = torch.empty(0, device=device).device
     with measuring(device), torch.autocast(device.type, enabled=False), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Using padding='same' with even kernel")
-        search = _Search(Bench(as_subject(function, declared, dims), device, seed), declared)
+        search = _Search(Bench(adapt(function, dims, declared), device, seed), declared)
         for case in single_cases(dims):
             search.examine(case, is_mixed=False)
         for case in mixed_cases(dims, seed):
@@ -175,10 +174,3 @@ def _add_quantity(fault: _Fault, quantity: str) -> None:
 def _kind(cause: str | None) -> str | None:
     """A wrong scale is one fault, though its factor may change with the case."""
     return cause and cause.partition(" is scaled by ")[0]
-
-
-def _dims_of(function: Any) -> int:
-    stock = {nn.Conv1d: 1, nn.Conv3d: 3}
-    inner = getattr(function, "func", function)
-    by_name = {"1d": 1, "3d": 3}.get(name_of(function)[-2:].lower(), 2)
-    return next((dims for cls, dims in stock.items() if isinstance(inner, type) and issubclass(inner, cls)), by_name)

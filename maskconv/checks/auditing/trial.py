@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from maskconv.checks.auditing.cases import Case
-from maskconv.checks.auditing.subjects import Instance, Subject, Tensors
+from maskconv.checks.auditing.subjects import Instance, Subject, Tensors, set_up
 from maskconv.checks.causes import explain, explain_exception
 from maskconv.checks.measure import Mismatch, mismatch, plain, rms, tolerance_for
 from maskconv.checks.problem import GRADIENTS, OUTPUT, WEIGHT_GRADIENT, Problem
@@ -95,11 +95,11 @@ class Trial:
     def _prepare(self) -> Instance:
         values = self._tensors(self.problem)
         if self.case.other_call != "before":
-            return self.bench.subject.build(self.case, values)
+            return set_up(self.bench.subject, self.case, values)
         earlier = self.case.draw(self.bench.seed + 1)
-        if self.bench.subject.is_built_with_mask:
+        if getattr(self.bench.subject, "is_built_with_mask", False):
             earlier = replace(earlier, mask=self.problem.mask)
-        instance = self.bench.subject.build(self.case, self._tensors(earlier))
+        instance = set_up(self.bench.subject, self.case, self._tensors(earlier))
         instance(instance.tensors["input"])
         instance.load(values)
         return instance
@@ -146,7 +146,7 @@ class Trial:
         outputs = []
         for step in (_STEP, -_STEP):
             moved = replace(self.problem, **{name: getattr(self.problem, name) + step * direction})
-            instance = self.bench.subject.build(self.case, self._tensors(moved))
+            instance = set_up(self.bench.subject, self.case, self._tensors(moved))
             with torch.no_grad():
                 outputs.append(_read(instance(instance.tensors["input"])))
         slope = float(((outputs[0] - outputs[1]) * grad_output).sum()) / (2 * _STEP)

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from maskconv.checks.causes import explain, explain_absence, explain_scale
 from maskconv.checks.measure import plain, widen
 from maskconv.checks.problem import GRADIENTS, OUTPUT, WEIGHT_GRADIENT, Problem
-from maskconv.checks.twinning.pair import stored_tensor
 from maskconv.checks.twinning.tape import OUTPUT_GRADIENT, Call
+from maskconv.conv.stored import stored_tensor
 from maskconv.surgery.classes import has_own_forward
 from maskconv.utils.private import _ConvNd
 

@@ -11,8 +11,9 @@ from torch.nn.utils import parametrize
 
 from maskconv.conv import MaskedLayer
 from maskconv.conv.mask import as_mask
+from maskconv.conv.stored import has_weight, path_to_weight, stored_tensor, tensor_at, weight_holder
 from maskconv.utils.calling import unwrap
-from maskconv.utils.stored_names import PRUNE_MASK, PRUNE_SUFFIX, PRUNE_WEIGHT, stored_names
+from maskconv.utils.stored_names import PRUNE_MASK, PRUNE_SUFFIX, PRUNE_WEIGHT
 
 _MASK_NAMES = ("mask", PRUNE_MASK, "parametrizations.weight.0.mask")
 _HELPERS = ("parametrizations", "gradient_rule", "weight_transform")
@@ -53,7 +54,7 @@ class Pair:
         self._wrapped = {
             f"{name}.{path}".strip("."): name
             for name, (ours, wrapper) in self.modules.items()
-            if has_weight(ours) and (path := _path_to_weight(wrapper))
+            if has_weight(ours) and (path := path_to_weight(wrapper))
         }
         # The modules that do the computing, as opposed to those that only call others.
         self.layers = {
@@ -136,49 +137,16 @@ def _split(name: str) -> tuple[str, str]:
     return layer, own
 
 
-def stored_tensor(layer: nn.Module, name: str) -> Tensor | None:
-    """The layer's `weight` or `bias` before any mask."""
-    return _own_tensor(weight_holder(layer), name)
-
-
-def has_weight(layer: nn.Module) -> bool:
-    return _own_tensor(layer, "weight") is not None
-
-
-def weight_holder(layer: nn.Module) -> nn.Module:
-    """The layer itself, or the one layer with a weight that it wraps."""
-    return layer.get_submodule(_path_to_weight(layer))
-
-
-def _path_to_weight(layer: nn.Module) -> str:
-    if has_weight(layer):
-        return ""
-    paths = [path for path, module in layer.named_modules() if has_weight(module)]
-    return paths[0] if len(paths) == 1 else ""
-
-
-def _own_tensor(layer: nn.Module, name: str) -> Tensor | None:
-    found = (_attribute(layer, path) for path in reversed(stored_names(name)))
-    return next((tensor for tensor in found if tensor is not None), None)
-
-
 def mask_of(layer: nn.Module) -> Tensor | None:
     """The mask of one of our layers, of a pruned stock layer or of a user's own, in the weight's shape."""
     weight = stored_tensor(layer, "weight")
     for owner, name in itertools.product((layer, weight_holder(layer)), _MASK_NAMES):
-        if weight is not None and (mask := _attribute(owner, name)) is not None:
+        if weight is not None and (mask := tensor_at(owner, name)) is not None:
             try:
                 return as_mask(mask.detach(), weight.shape, name).to(weight.device).expand_as(weight)
             except ValueError:
                 continue  # something else of that name, such as an attention mask
     return None
-
-
-def _attribute(module: nn.Module, path: str) -> Tensor | None:
-    found: object = module
-    for part in path.split("."):
-        found = getattr(found, part, None)
-    return found if isinstance(found, Tensor) else None
 
 
 def _is_mask(name: str) -> bool:

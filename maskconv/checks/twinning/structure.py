@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from maskconv.checks.measure import mismatch, plain, rms, tolerance_for
 from maskconv.checks.report import Finding
-from maskconv.checks.twinning.pair import Pair, Twins, has_weight, mask_of, weight_holder
+from maskconv.checks.twinning.pair import Pair, Twins, mask_of
 from maskconv.conv.mask import apply_mask
+from maskconv.conv.stored import has_weight, weight_holder
 from maskconv.utils.private import _ConvNd
 
 
