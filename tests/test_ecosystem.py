@@ -196,21 +196,18 @@ def test_inference_mode_and_training_after_it(pair, input):
     assert_acts_as_stock(model, pair, input)
 
 
-def average_floats(average, value, count):
-    return average + (value - average) / (count + 1) if value.is_floating_point() else value
-
-
 @pytest.mark.parametrize(
     "options",
     [
         {},
         {"multi_avg_fn": get_ema_multi_avg_fn(0.9)},
         {"multi_avg_fn": get_ema_multi_avg_fn(0.9), "use_buffers": True},
-        {"avg_fn": average_floats, "use_buffers": True},  # torch's own equal average cannot subtract bool buffers.
+        {"use_buffers": True},
     ],
 )
 def test_averaged_model(pair, input, options):
     averages = [AveragedModel(model, **options) for model in pair]
+    maskconv.follow_masks(averages[0], pair[0])
     for average, model in zip(averages, pair, strict=True):
         for _ in range(3):
             for parameter in model.parameters():

@@ -1,5 +1,6 @@
 """The autograd Function, its functional forms and the layers."""
 
+from maskconv.conv.averaging import follow_masks
 from maskconv.conv.base import MaskedLayer, masked_layers
 from maskconv.conv.function import GradientRule, WeightTransform
 from maskconv.conv.functional import (
@@ -45,6 +46,7 @@ __all__ = [
     "WeightTransform",
     "attach",
     "clip_weights",
+    "follow_masks",
     "masked_conv1d",
     "masked_conv2d",
     "masked_conv3d",

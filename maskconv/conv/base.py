@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,9 @@ from torch import Tensor, nn
 from maskconv.conv.function import GradientRule, WeightTransform
 from maskconv.conv.mask import as_mask
 from maskconv.kernels import check_kernel, last_kernel
+
+# The layers that take each mask that a layer is given. They are kept outside it, so that no copy inherits them.
+FOLLOWERS: "WeakKeyDictionary[MaskedLayer, WeakSet[MaskedLayer]]" = WeakKeyDictionary()
 
 
 class MaskedLayer(nn.Module):
@@ -41,6 +45,10 @@ class MaskedLayer(nn.Module):
 
     def set_mask(self, mask: Tensor | None) -> None:
         """Use a copy of `mask` from now on, or no mask. The stored weights stay as they are."""
+        for layer in (self, *FOLLOWERS.get(self, ())):
+            layer._store_mask(mask)
+
+    def _store_mask(self, mask: Tensor | None) -> None:
         if mask is not None:
             checked = as_mask(mask, self.weight.shape, self)  # printed only on an error: `repr` waits for the device
             # A mask made in inference mode could not be saved for a later backward pass.

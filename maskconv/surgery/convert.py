@@ -26,7 +26,7 @@ from maskconv.utils.arguments import as_patterns, check_module
 from maskconv.utils.calling import Model, kept_random_state
 from maskconv.utils.private import _ConvNd
 
-_LAYER_ATTRIBUTES = ("gradient_rule", "weight_transform", "kernel", "_tied", *OWN_ATTRIBUTES)
+_LAYER_ATTRIBUTES = ("gradient_rule", "weight_transform", "kernel", "_tied", "_copy_notice", *OWN_ATTRIBUTES)
 
 
 def convert(

@@ -454,3 +454,26 @@ def test_rigl_sees_the_dense_gradient_however_the_model_is_computed(variant):
     assert not torch.equal(first["3"], model[3].mask)
     if variant != "compiled":
         assert model[3].kernel_name == variant
+
+
+def short_gradual(**keywords):
+    model = maskconv.convert(nn.Conv2d(8, 8, 3))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return maskconv.make_schedule("gradual", model, optimizer, sparsity=0.9, **{"steps": 69} | keywords)
+
+
+def test_a_short_gradual_run_makes_several_cuts_and_a_long_one_keeps_its_interval():
+    schedule, levels = short_gradual(), set()
+    for _ in range(69):
+        schedule.step()
+        levels.add(schedule.sparsity)
+    assert len(levels) > 10
+    assert short_gradual(steps=1334).every == 100
+
+
+def test_a_short_gradual_run_of_the_first_release_goes_on_as_it_began():
+    state, schedule = short_gradual(every=100).state_dict(), short_gradual()
+    schedule.load_state_dict(state)
+    assert (schedule.every, schedule.state_dict()) == (100, state)
+    with pytest.raises(ValueError, match="every=100"):
+        short_gradual(every=5).load_state_dict(state)

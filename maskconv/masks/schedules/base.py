@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskconv.conv import MaskedLayer, masked_layers
+from maskconv.conv.averaging import CopyNotice, link_averages, note_new_masks
 from maskconv.masks.layers import Masks, set_masks
 from maskconv.masks.make import Method
 from maskconv.masks.patterns import Pattern
@@ -59,6 +60,7 @@ class Schedule:
         for layer in self.layers.values():
             # Also a mask that is there gets a tensor of its own, since updates will write into it.
             layer.set_mask(torch.ones_like(layer.weight, dtype=torch.bool) if layer.mask is None else layer.mask)
+            vars(layer)["_copy_notice"] = CopyNotice(layer)
 
     def update(self) -> None:
         """Call `apply` if the masks are due to change after `steps_done` steps, which is 0 the first time."""
@@ -81,6 +83,7 @@ class Schedule:
 
     def step(self) -> None:
         """Count one optimizer step, and change the masks if that is due."""
+        link_averages()
         self.steps_done += 1
         self.update()
         if self.steps_done == self.total_steps:
@@ -108,6 +111,7 @@ class Schedule:
             for user in layer._tied or (layer,):
                 if self.steps_done and (buffer := before[user]) is not None:
                     user.mask = buffer.copy_(new)
+        note_new_masks(set(layers))
 
     def state_dict(self) -> dict[str, Any]:
         """What resuming needs besides the model's and the optimizer's state. It loads with `weights_only=True`."""

@@ -13,6 +13,8 @@ from maskconv.masks.schedules.ramp import Cubic
 from maskconv.utils.arguments import check_count, check_share
 from maskconv.utils.private import tree_map_only
 
+_USUAL_INTERVAL = 100
+
 
 class FixedSchedule(Schedule):
     """One mask, chosen after the share `start` of the steps has been trained densely."""
@@ -31,7 +33,8 @@ class FixedSchedule(Schedule):
 class GradualSchedule(Schedule):
     """Zhu and Gupta 2017: from `start` to `end`, shares of the steps, the sparsity rises along a cubic.
 
-    The masks change every `every` steps, and at `end`.
+    The masks change every `every` steps, and at `end`. By default that is 100, or a tenth of the rise if that is
+    fewer.
     """
 
     def __init__(
@@ -41,19 +44,27 @@ class GradualSchedule(Schedule):
         *,
         start: float = 0.0,
         end: float = 0.75,
-        every: int = 100,
+        every: int | None = None,
         iterations: int | None = None,
         **keywords: Any,
     ) -> None:
-        self.every = check_count("every", every)
         super().__init__(model, optimizer, iterations=1 if iterations is None else iterations, **keywords)
         self.cubic = Cubic(start, end, self.steps)
         self.start_step, self.end_step = self.cubic.start_step, self.cubic.end_step
+        self._has_default_interval = every is None
+        tenth = max(1, (self.end_step - self.start_step) // 10)
+        self.every = min(_USUAL_INTERVAL, tenth) if every is None else check_count("every", every)
         self.begin(start=self.cubic.start, end=self.cubic.end, every=self.every)
 
     def update(self) -> None:
         if self.cubic.is_due(self.steps_done, self.every):
             self.apply(self.method.masks(self.cubic.at(self.steps_done)))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # The first release took the usual interval for a run of any length, and such a run goes on as it began.
+        if self._has_default_interval and state.get("settings") == self._settings | {"every": _USUAL_INTERVAL}:
+            self.every = self._settings["every"] = _USUAL_INTERVAL
+        super().load_state_dict(state)
 
 
 class LotterySchedule(Schedule):
