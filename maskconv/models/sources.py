@@ -11,8 +11,9 @@ from torch import Tensor
 from torchvision import models
 
 from maskconv.data.cache import sole_writer
-from maskconv.masks.files.extraction import MODEL_KEYS, innermost, unwrapped
+from maskconv.masks.files.extraction import MODEL_KEYS, flatten, innermost
 from maskconv.utils.errors import UserError, first_line
+from maskconv.utils.stored_names import unwrapped
 from maskconv.utils.tensor_files import read_tensor_file
 
 FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
@@ -34,11 +35,14 @@ def read_weights(name: str, weights: str) -> dict[str, Tensor]:
     """The state dict that `weights` names, without the prefixes of DistributedDataParallel and `torch.compile`."""
     path = _locate(name, weights)
     try:
-        contents = read_tensor_file(path)
+        contents = innermost(read_tensor_file(path), NESTING_KEYS, str(path))
     except (OSError, ValueError) as error:
         raise UserError(f"model.weights: {error}") from error
-    entries = innermost(contents, NESTING_KEYS).items() if isinstance(contents, Mapping) else ()
-    tensors = {unwrapped(str(key)): value for key, value in entries if isinstance(value, Tensor)}
+    entries = contents if isinstance(contents, Mapping) else {}
+    # Dicts and arrays beside a plain state dict are no part of it. Without one, they are where the weights are.
+    plain = {str(key): value for key, value in entries.items() if isinstance(value, Tensor)}
+    found = flatten(plain if any(tensor.dim() > 1 for tensor in plain.values()) else entries)
+    tensors = {unwrapped(key): tensor for key, tensor in found}
     if not tensors:
         raise UserError(
             f"{path} holds no state dict, either plain or under {', '.join(NESTING_KEYS)}. "

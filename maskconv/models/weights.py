@@ -7,21 +7,30 @@ from torch import Tensor, nn
 
 from maskconv.models.sources import read_weights
 from maskconv.utils.errors import UserError
-from maskconv.utils.stored_names import our_key
+from maskconv.utils.stored_names import our_key, stored_names, without_prefixes, wrapper_prefixes
 
 log = logging.getLogger(__name__)
+
+# A layer's path, then the mask of torch.nn.utils.prune, of torch.ao.pruning or of maskconv.
+_MASK_KEY = re.compile(r"(.*?\.)??(?:(\w+)_mask|parametrizations\.(\w+)\.\d+\.mask|mask)")
+# torchvision's auxiliary heads, which we do not build, and the counter of an averaged model.
+_NOT_THE_MODELS = re.compile(r"(aux1|aux2|AuxLogits)\..*|n_averaged")
 
 
 def load_weights(model: nn.Module, name: str, weights: str) -> None:
     """Load every tensor. Only a head of another class count and a stem of another size stay as they were built."""
     own = model.state_dict()
-    stored = _with_masks_applied(_in_current_names(name, read_weights(name, weights)), weights)
+    stored = _in_current_names(name, _out_of_wrapper(read_weights(name, weights), own, weights))
+    stored = _with_masks_applied(stored, own, weights)
+    stored = {key: value for key, value in stored.items() if key in own or not _NOT_THE_MODELS.fullmatch(key)}
 
     layers = [key for key, layer in model.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
-    stem, head = layers[0], layers[-1]
     # Apart from the kernel size of the stem and the class count of the head, the shapes must agree.
-    for role, layer, fixed in (("stem", stem, slice(0, 2)), ("head", head, slice(1, None))):
-        built, found = own[f"{layer}.weight"].shape, stored.get(f"{layer}.weight", own[f"{layer}.weight"]).shape
+    ends = [("stem", layers[0], slice(0, 2)), ("head", layers[-1], slice(1, None))] if layers else []
+    for role, layer, fixed in ends:
+        if (key := f"{layer}.weight") not in own:
+            continue
+        built, found = own[key].shape, stored.get(key, own[key]).shape
         if found != built and found[fixed] == built[fixed]:
             log.info(
                 "The %s (%s) starts afresh: it is %s, and %s in %s.", role, layer, _size(built), _size(found), weights
@@ -46,21 +55,40 @@ def load_weights(model: nn.Module, name: str, weights: str) -> None:
     model.load_state_dict(stored)
 
 
+def _out_of_wrapper(stored: dict[str, Tensor], own: dict[str, Tensor], weights: str) -> dict[str, Tensor]:
+    """Either side may sit in a wrapper. What else the file's wrapper holds, such as a loss's weights, is left."""
+    names = set(map(our_key, stored))
+    try:
+        in_file = wrapper_prefixes(names, own, weights)
+        in_model = [] if in_file else wrapper_prefixes(own, names, "The model")
+    except ValueError as error:
+        raise UserError(f"model.weights: {error}") from error
+    if in_model:
+        return {in_model[0] + key: value for key, value in stored.items()}
+    if not in_file:
+        return stored
+    log.info("The model's tensors are those under %r in %s.", in_file[0], weights)
+    return without_prefixes(stored, in_file)
+
+
 def _in_current_names(name: str, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """torchvision's own files predate DenseNet's layer names, and hold auxiliary heads that we do not build."""
-    stored = {our_key(key): value for key, value in stored.items()}
-    if name.startswith("densenet"):
-        return {re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", key): value for key, value in stored.items()}
-    return {key: value for key, value in stored.items() if not key.startswith(("aux1.", "aux2.", "AuxLogits."))}
+    """torchvision's own files predate DenseNet's layer names."""
+    if not name.startswith("densenet"):
+        return stored
+    return {re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", key): value for key, value in stored.items()}
 
 
-def _with_masks_applied(stored: dict[str, Tensor], weights: str) -> dict[str, Tensor]:
+def _with_masks_applied(stored: dict[str, Tensor], own: dict[str, Tensor], weights: str) -> dict[str, Tensor]:
     stored = dict(stored)
-    for key in [key for key in stored if key.endswith(".mask") and key.removesuffix("mask") + "weight" in stored]:
-        mask, weight_key = stored.pop(key), key.removesuffix("mask") + "weight"
-        weight = stored[weight_key]
+    for key in list(stored):
+        if key in own or not (match := _MASK_KEY.fullmatch(key)):
+            continue
+        layer, name = match[1] or "", match[2] or match[3] or "weight"
+        if not (place := next((layer + path for path in stored_names(name) if layer + path in stored), None)):
+            continue
+        mask, weight = stored.pop(key), stored.pop(place)
         try:
-            stored[weight_key] = weight.masked_fill(mask.expand_as(weight) == 0, 0)
+            stored[layer + name] = weight.masked_fill(mask.expand_as(weight) == 0, 0)
         except RuntimeError as error:
             raise UserError(
                 f"In {weights}, {key} is {_size(mask.shape)} but its weight is {_size(weight.shape)}. Save it again."

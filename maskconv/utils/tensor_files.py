@@ -1,6 +1,6 @@
 """Reading PyTorch, NumPy and safetensors files alike, without running code from them."""
 
-import argparse
+import math
 import pickle
 import re
 import zipfile
@@ -8,11 +8,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import Tensor
+
+from maskconv.utils.pickles import NewerProtocol, load_passing_over_objects
+
+# A file's tensors may take this much memory, and so many times the file's size besides. Masks compress very well.
+_FREE_BYTES, _MOST_GROWTH = 2**30, 100
+
+
+class _Refused(ValueError):
+    """Its message follows the file's name."""
 
 
 def read_tensor_file(path: Path) -> Any:
-    """The contents of `path` on the CPU. Its first bytes decide the format, as suffixes are often wrong."""
+    """The contents of `path` on the CPU. Its first bytes decide the format, as suffixes are often wrong.
+
+    Python objects in it come back as `PassedOver`.
+    """
     if not path.exists():
         raise FileNotFoundError(f"There is no file {path}. Check the path; a relative one starts at {Path.cwd()}.")
     if path.is_dir():
@@ -23,14 +35,25 @@ def read_tensor_file(path: Path) -> Any:
         raise ValueError(f"{path} is only a Git LFS pointer. Fetch the file with `git lfs pull`.")
     try:
         if head[8:9] == b"{":
-            return _read_safetensors(path)
-        if head.startswith(b"PK") and _is_npz(path):
-            return _read_npz(path)
-        return _read_torch(path)
-    except MemoryError:
-        raise
+            return _read_safetensors(path)  # which checks its header against the file
+        if head.startswith(b"PK"):
+            with zipfile.ZipFile(path) as archive:
+                _check_size(path, sum(_unpacked_size(archive, member) for member in archive.infolist()))
+                if any(name.endswith(".npy") for name in archive.namelist()):
+                    return _read_npz(path)
+        contents = load_passing_over_objects(path)
+        _check_size(path, _dense_size(contents, {}))
+        return contents
     except Exception as error:  # a damaged file fails in a different way in each reader
-        raise ValueError(_explain(path, error)) from error
+        raise ValueError(f"{path} {_explain(error)}") from error
+
+
+def holds_objects(name: str | None) -> str:
+    """What to say, after its name, of a file whose tensors are inside Python objects."""
+    return (
+        f"holds Python objects{f' ({name})' if name else ''}, and loading them could run code. "
+        "If you trust the file, load it yourself and save only its tensors, such as model.state_dict()."
+    )
 
 
 def check_version(contents: Mapping[str, Any], newest: int, path: Path) -> None:
@@ -42,9 +65,40 @@ def check_version(contents: Mapping[str, Any], newest: int, path: Path) -> None:
         raise ValueError(f"{path} has format version {version}, but {newest} is the newest known. Upgrade maskconv.")
 
 
-def _is_npz(path: Path) -> bool:
-    with zipfile.ZipFile(path) as archive:
-        return any(name.endswith(".npy") for name in archive.namelist())
+def _check_size(path: Path, claimed: int) -> None:
+    size = path.stat().st_size
+    if claimed > _FREE_BYTES + _MOST_GROWTH * size:
+        raise _Refused(
+            f"has {size:,} bytes but claims {claimed:,} bytes of tensors, and the limit is {_FREE_BYTES >> 30} GiB "
+            f"plus {_MOST_GROWTH} times a file's size. If it is not damaged, save it with dense, contiguous tensors "
+            "and without compression."
+        )
+
+
+def _unpacked_size(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:
+    """NumPy allocates what an array's header claims before it reads the values."""
+    from numpy.lib import format as npy
+
+    with archive.open(member) as file:
+        if file.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX:
+            return member.file_size
+        read_header = npy.read_array_header_1_0 if file.read(2)[0] == 1 else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+    return max(member.file_size, math.prod(shape) * dtype.itemsize)
+
+
+def _dense_size(value: Any, sizes: dict[int, int]) -> int:
+    """A sparse or expanded tensor loads at no cost whatever its shape, and so does one object under many names."""
+    if isinstance(value, Tensor):
+        if value.is_meta:
+            raise _Refused("holds tensors of the meta device, which have no values. Save a model that has weights.")
+        return math.prod(value.shape) * value.element_size()
+    if isinstance(value, Mapping | list | tuple):
+        if id(value) not in sizes:
+            items = value.values() if isinstance(value, Mapping) else value
+            sizes[id(value)] = sum(8 + _dense_size(item, sizes) for item in items)
+        return sizes[id(value)]
+    return value.nbytes if hasattr(type(value), "__array_interface__") else 0
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
@@ -64,28 +118,18 @@ def _read_npz(path: Path) -> dict[str, Any]:
     return {name: array if array.ndim else array.item() for name, array in arrays.items() if hasattr(array, "ndim")}
 
 
-def _read_torch(path: Path) -> Any:
-    import numpy as np
-
-    # Plain data that training scripts keep beside the weights: their arguments, and NumPy's scalars and arrays.
-    harmless: list[Any] = [argparse.Namespace, np.ndarray, np.dtype]
-    rebuilders: list[Any] = [value.__reduce__()[0] for value in (np.zeros(1), np.float64(0))]
-    for rebuild in rebuilders:
-        # NumPy 2 renamed the module, and a file may come from either side of that.
-        harmless += [(rebuild, f"numpy.{core}.multiarray.{rebuild.__name__}") for core in ("core", "_core")]
-    harmless += {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
-    # Leaving the block withdraws what it names, so it must not name what the user has allowed.
-    allowed = torch.serialization.get_safe_globals()
-    with torch.serialization.safe_globals([item for item in harmless if item not in allowed]), path.open("rb") as file:
-        return torch.load(file, map_location="cpu", weights_only=True)
-
-
-def _explain(path: Path, error: Exception) -> str:
+def _explain(error: Exception) -> str:
     text = str(error)
+    if isinstance(error, _Refused):
+        return text
+    if isinstance(error, MemoryError):
+        return "claims more memory than is free. If it is not damaged, close other programs or save only the model."
+    if isinstance(error, NewerProtocol):
+        return (
+            f"is a pickle of protocol {text}, which cannot be read without the risk of running code. "
+            "If you trust the file, load it yourself and save it with torch.save and its default protocol."
+        )
     pickled = re.search(r"GLOBAL (\S+)", text) if isinstance(error, pickle.UnpicklingError) else None
     if pickled or "allow_pickle" in text or "TorchScript" in text:
-        return (
-            f"{path} holds Python objects{f' ({pickled[1]})' if pickled else ''}, and loading them could run code. "
-            "If you trust the file, load it yourself and save only its tensors, such as model.state_dict()."
-        )
-    return f"{path} is not a PyTorch, .npz or .safetensors file, or it is damaged or cut short. Save or copy it again."
+        return holds_objects(pickled[1] if pickled else None)
+    return "is not a PyTorch, .npz or .safetensors file, or it is damaged or cut short. Save or copy it again."

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from maskconv.conv.mask import as_mask
-from maskconv.utils.stored_names import PRUNE_MASK, stored_names
+from maskconv.utils.pickles import PassedOver
+from maskconv.utils.stored_names import PRUNE_MASK, stored_names, unwrapped
+from maskconv.utils.tensor_files import holds_objects
 
 # Where checkpoints keep their model, in order of preference.
 MODEL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network")
@@ -29,18 +31,22 @@ class FoundMasks:
     weight_shapes: dict[str, torch.Size] = field(default_factory=dict)
 
 
-def unwrapped(name: str) -> str:
-    """`name` without what `DataParallel`, `DistributedDataParallel` and `torch.compile` add to it."""
-    parts = [part for part in name.split(".") if part != "_orig_mod"]
-    while parts[:1] == ["module"]:
-        del parts[0]
-    return ".".join(parts)
+def innermost(contents: Any, keys: Collection[str], source: str) -> Any:
+    """What a checkpoint nests under the first of `keys` that holds tensors, or else the checkpoint itself.
 
-
-def innermost(contents: Mapping[Any, Any], keys: Collection[str]) -> Mapping[Any, Any]:
-    """What a checkpoint nests under the first of `keys` that holds tensors, or else the checkpoint itself."""
-    nested = (inner for inner in map(contents.get, keys) if isinstance(inner, Mapping) and any(_flatten(inner)))
-    return innermost(inner, keys) if (inner := next(nested, None)) else contents
+    It is refused if a model, a weight or a mask there is a Python object, which was passed over in reading.
+    """
+    entries = contents if isinstance(contents, Mapping) else {"model": contents}
+    for inner in map(entries.get, keys):
+        if isinstance(inner, Mapping) and any(flatten(inner)):
+            return innermost(inner, keys, source)
+    has_layers = any(tensor.dim() > 1 for _, tensor in flatten(entries))
+    for key, value in entries.items():
+        if isinstance(value, PassedOver) and (
+            not has_layers or key in keys or _MASK_KEY.fullmatch(str(key)) or _WEIGHT_KEY.fullmatch(str(key))
+        ):
+            raise ValueError(f"{source} {holds_objects(type(value).__name__)}")
+    return contents
 
 
 def find_masks(contents: Any, source: str) -> FoundMasks:
@@ -89,13 +95,14 @@ def as_masks(tensors: Mapping[str, Tensor], source: str) -> dict[str, Tensor]:
 
 
 def _named_tensors(contents: Any, source: str) -> dict[str, Tensor]:
+    contents = innermost(contents, ("masks", "mask", "mask_dict", *MODEL_KEYS), source)
     if not isinstance(contents, Mapping):
         raise ValueError(
             f"{source} holds a {type(contents).__name__}, which does not say what layer a mask belongs to. "
             "Save a dict of layer names to masks."
         )
     tensors: dict[str, Tensor] = {}
-    for key, tensor in _flatten(innermost(contents, ("masks", "mask", "mask_dict", *MODEL_KEYS))):
+    for key, tensor in flatten(contents):
         _add_once(tensors, unwrapped(key), tensor, key, source)
     return tensors
 
@@ -106,15 +113,16 @@ def _add_once(table: dict[str, Tensor], name: str, tensor: Tensor, key: str, sou
     table[name] = tensor
 
 
-def _flatten(contents: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+def flatten(contents: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The tensors and NumPy arrays of nested dicts, as plain tensors under dotted names."""
     for key, value in contents.items():
         if not isinstance(key, str):  # as in an optimizer's state
             continue
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         elif isinstance(value, Tensor):
-            yield prefix + key, value.detach().to_dense()
-        elif hasattr(value, "__array_interface__") and value.dtype.kind in "biuf" and value.ndim:
+            yield prefix + key, value.dequantize() if value.is_quantized else value.detach().to_dense()
+        elif hasattr(type(value), "__array_interface__") and value.dtype.kind in "biuf" and value.ndim:
             yield prefix + key, torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
 
 

@@ -1,15 +1,13 @@
 """Matching the masks of a file to the layers of a model."""
 
-from collections import Counter
-from collections.abc import Collection
-
 import torch
 from torch import Tensor, nn
 
 from maskconv.conv import MaskedLayer, masked_layers
 from maskconv.conv.mask import as_mask
-from maskconv.masks.files.extraction import FoundMasks, unwrapped
+from maskconv.masks.files.extraction import FoundMasks
 from maskconv.utils.private import _ConvNd
+from maskconv.utils.stored_names import unwrapped, without_prefixes, wrapper_prefixes
 
 
 def match_masks(found: FoundMasks, model: nn.Module, source: str) -> dict[str, Tensor]:
@@ -56,25 +54,11 @@ def _modules_by_file_name(found: FoundMasks, model: nn.Module, source: str) -> d
     if any(isinstance(module, MaskedLayer) for module in in_file.values()):
         return {name: module for name, module in in_file.items() if module is not None}
     masked = {name for name, module in modules.items() if isinstance(module, MaskedLayer)}
-    if prefix := _wrapper_prefix(found.masks, masked, source):
-        return {prefix + name: module for name, module in modules.items()}
-    if prefix := _wrapper_prefix({unwrapped(name) for name in masked}, names, "The model"):
-        return {name.removeprefix(prefix): module for name, module in modules.items() if name.startswith(prefix)}
+    if prefixes := wrapper_prefixes(found.masks, masked, source):
+        return {prefix + name: module for prefix in prefixes for name, module in modules.items()}
+    if prefixes := wrapper_prefixes({unwrapped(name) for name in masked}, names, "The model"):
+        return without_prefixes(modules, prefixes)
     return modules
-
-
-def _wrapper_prefix(outer: Collection[str], inner: Collection[str], owner: str) -> str | None:
-    """The prefix that turns most names of `inner` into names of `outer`."""
-    votes = Counter(
-        name[: index + 1]
-        for name in outer
-        for index, character in enumerate(name)
-        if character == "." and name[index + 1 :] in inner
-    )
-    best = sorted(prefix for prefix, count in votes.items() if count == max(votes.values()))
-    if len(best) > 1:
-        raise ValueError(f"{owner} has matching layers under each of {best}. Pass or save only the part that you mean.")
-    return best[0] if best else None
 
 
 def _fits(mask: Tensor, shape_in_file: torch.Size, shape: torch.Size) -> bool:
