@@ -6,14 +6,16 @@ from pathlib import Path
 
 from maskconv.cli import FAILED_CHECK
 from maskconv.comparison import compare, find_results
+from maskconv.comparison.figures import write_figures
 from maskconv.comparison.model import printable
 from maskconv.comparison.page import as_html
-from maskconv.comparison.records import as_json, as_junit
-from maskconv.comparison.text import as_markdown
+from maskconv.comparison.records import as_csv, as_json, as_junit
+from maskconv.comparison.text import as_latex, as_markdown
 from maskconv.utils.errors import UserError
 from maskconv.utils.files import write_text
 
-_REPORTS = {"json": as_json, "md": as_markdown, "xml": as_junit, "html": as_html}
+_REPORTS = {"json": as_json, "md": as_markdown, "xml": as_junit, "csv": as_csv, "tex": as_latex, "html": as_html}
+_FIGURES_FOLDER = "comparison-figures"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         type=Path,
         metavar="FOLDER",
-        help="where to write comparison.json, .md, .xml and .html (default: RUNS if it is one folder, else here)",
+        help="where to write the reports and figures (default: RUNS if it is one folder, else here)",
+    )
+    parser.add_argument(
+        "--figures",
+        type=int,
+        default=5,
+        metavar="N",
+        help="write PDF and PNG figures of the first N recipes (default: 5)",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.figures < 0:
+        raise UserError(f"--figures is {arguments.figures}. Give a number of recipes, or 0 for no figures.")
     paths = [path.expanduser() for path in arguments.runs]
     results, unfinished = find_results(paths)
     for folder in unfinished:
@@ -44,11 +55,18 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         for suffix, render in _REPORTS.items():
             write_text(output / f"comparison.{suffix}", render(comparison))
+        write_figures(drawn := comparison.studies[: arguments.figures], output / _FIGURES_FOLDER)
     except OSError as error:
         raise UserError(
             f"Cannot write to {output}: {error.strerror or error}. Choose a folder with --output."
         ) from error
-    print(f"\nWrote {printable(str(output / 'comparison.html'))}, and beside it .json, .md and .xml (JUnit).")
+    print(
+        f"\nWrote {printable(str(output / 'comparison.html'))}, and beside it .json, .md, .csv, .tex and .xml (JUnit)."
+    )
+    if drawn:
+        total = len(comparison.studies)
+        rest = f", for the first {len(drawn)} recipes. Add --figures {total} for all" if len(drawn) < total else ""
+        print(f"The figures are in {_FIGURES_FOLDER} as PDF and PNG{rest}.")
 
     if not comparison.ok:
         return FAILED_CHECK

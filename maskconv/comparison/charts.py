@@ -1,37 +1,31 @@
-"""The charts of the HTML page, as inline SVG."""
+"""What each chart shows. The page draws it from `chart.svg`, and `figures` as files."""
 
-import io
+import math
+import re
 import statistics
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from itertools import groupby
 from typing import Any
 
-import matplotlib
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.colors import to_hex, to_rgb
+from matplotlib.ticker import MaxNLocator
 
-from maskconv.comparison.model import Row, Study, printable
-from maskconv.comparison.series import masking_of
+from maskconv.comparison.model import Row, Study, abbreviated, printable
+from maskconv.comparison.series import Settings, frozen, masking_of, method_of
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _BASELINE_COLOUR = "#333333"
+_PALEST = 0.6  # share of white
 _MOST_LAYER_NAMES = 60
-_STYLE: dict[Any, Any] = {
-    "svg.fonttype": "none",
-    "font.family": "sans-serif",
-    "font.size": 10,
-    "text.parse_math": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.formatter.useoffset": False,
-    "grid.color": "#e6e6e6",
-}
+_MOST_MARKED_EPOCHS = 11
+_LARGEST_SHOWN = 1e30  # a diverging loss ends near the largest float, where no axis can be computed
+_CURVES = (
+    ("top1", "Learning curves: test top-1", "top-1 (%)"),
+    ("validation_top1", "Learning curves: validation top-1", "validation top-1 (%)"),
+    ("train_loss", "Learning curves: training loss", "loss"),
+)
 
 
 @dataclass(frozen=True)
@@ -41,82 +35,152 @@ class Pen:
 
 
 @dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    error: float = 0.0
+
+    @property
+    def is_shown(self) -> bool:
+        return abs(self.y) < _LARGEST_SHOWN
+
+
+@dataclass(frozen=True)
+class Line:
+    """`is_level` continues the first point across the chart."""
+
+    label: str
+    pen: Pen
+    points: list[Point]
+    is_marked: bool = True
+    is_level: bool = False
+
+    def stretches(self) -> list[list[Point]]:
+        """The parts between the values that cannot be shown, such as NaN."""
+        return [list(points) for shown, points in groupby(self.points, lambda point: point.is_shown) if shown]
+
+
+@dataclass(frozen=True)
+class Axis:
+    label: str
+    low: float
+    high: float
+    ticks: dict[float, str]
+
+    def share(self, value: float) -> float:
+        return (value - self.low) / (self.high - self.low)
+
+
+@dataclass(frozen=True)
 class Chart:
+    name: str
     caption: str
-    svg: str
-    is_wide: bool
+    x: Axis
+    y: Axis
+    lines: list[Line]
+    is_wide: bool = False
 
 
 Lines = list[tuple[Row, Pen]]
 
 
 def choose_pens(study: Study) -> Lines:
-    """A third arm is dashed, in the colour of its masked run."""
-    masked = [row.series.first for row in study.rows if row.series.first.arm == "masked"]
-    lines = []
+    """A method has a hue, which darkens with sparsity. A third arm is dashed, in the colour of its masked run."""
+    pens: dict[int, Pen] = {}
+    colours: dict[Settings, str] = {}
+    methods = _by_method(row for row in study.rows if row.series.first.arm == "masked")
+    for index, rows in enumerate(methods):
+        for rank, row in enumerate(reversed(rows)):
+            white = _PALEST * rank / max(len(rows) - 1, 1)
+            red, green, blue = (part + white * (1 - part) for part in to_rgb(_COLOURS[index % len(_COLOURS)]))
+            pens[id(row)] = Pen(to_hex((red, green, blue)), "solid" if index < len(_COLOURS) else "dotted")
+            colours[frozen(masking_of(row.series.first))] = pens[id(row)].colour
     for row in study.rows:
-        run = row.series.first
-        if run.arm == "stock":
-            lines.append((row, Pen(_BASELINE_COLOUR, "solid")))
-            continue
-        partners = (index for index, other in enumerate(masked) if masking_of(other) == masking_of(run))
-        index = masked.index(run) if run.arm == "masked" else next(partners, len(masked))
-        style = "dashed" if run.arm == "reference" else "solid" if index < len(_COLOURS) else "dotted"
-        lines.append((row, Pen(_COLOURS[index % len(_COLOURS)], style)))
-    return lines
+        if (run := row.series.first).arm == "reference":
+            spare = _COLOURS[len(methods) % len(_COLOURS)]
+            pens[id(row)] = Pen(colours.get(frozen(masking_of(run)), spare), "dashed")
+    return [(row, pens.get(id(row), Pen(_BASELINE_COLOUR, "solid"))) for row in study.rows]
 
 
-def draw_charts(lines: Lines) -> Iterator[Chart]:
+def plan_charts(lines: Lines) -> Iterator[Chart]:
     """Those that the runs have figures for."""
-    if any(row.series.curve("top1") for row, _ in lines):
-        yield _chart("Learning curves: test top-1", partial(_curves, lines, "top1", "top-1 (%)"))
-        yield _chart("Learning curves: training loss", partial(_curves, lines, "train_loss", "loss"))
-    yield _chart("Accuracy against sparsity", partial(_tradeoff, lines))
-    masked = [(row, pen) for row, pen in lines if row.series.first.arm == "masked" and row.series.densities()]
-    if masked:
-        yield _chart("Density by layer", partial(_densities, masked), is_wide=True)
+    for name, caption, label in _CURVES:
+        if curves := _curves(lines, name):
+            epochs = _axis("epoch", (point.x for line in curves for point in line.points), integer=True)
+            yield Chart(name, caption, epochs, _height(label, curves), curves)
+    tradeoffs = _tradeoffs(lines, "sparsity")
+    yield Chart(
+        "sparsity", "Accuracy against sparsity", _shares("sparsity"), _height("top-1 (%)", tradeoffs), tradeoffs
+    )
+    if tradeoffs := _tradeoffs(lines, "macs"):
+        macs = _axis("live MACs", [0, *(point.x for line in tradeoffs for point in line.points)], abbreviated)
+        yield Chart("macs", "Accuracy against live MACs", macs, _height("top-1 (%)", tradeoffs), tradeoffs)
+    if masked := [(row, pen) for row, pen in lines if row.series.first.arm == "masked" and row.series.densities()]:
+        yield _densities(masked)
 
 
-def _chart(caption: str, draw: Callable[[Axes], None], *, is_wide: bool = False) -> Chart:
-    with matplotlib.rc_context({**_STYLE, "svg.hashsalt": caption}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
-        figure = Figure(figsize=(11.4, 3.8) if is_wide else (3.8, 3.0), layout="constrained")
-        draw(figure.subplots())
-        buffer = io.StringIO()
-        figure.savefig(buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    svg = buffer.getvalue()
-    return Chart(caption, svg[svg.index("<svg") :], is_wide)
+def _by_method(rows: Iterable[Row]) -> list[list[Row]]:
+    """Each method's rows, from the densest to the sparsest."""
+    methods: dict[object, list[Row]] = {}
+    for row in rows:
+        methods.setdefault(method_of(row.series.first), []).append(row)
+    return [sorted(members, key=lambda row: row.series.mean("sparsity")) for members in methods.values()]
 
 
-def _curves(lines: Lines, name: str, label: str, axes: Axes) -> None:
+def _curves(lines: Lines, name: str) -> list[Line]:
+    curves = []
     for row, pen in lines:
-        curve = row.series.curve(name)
-        marker = "o" if len(curve) < 12 else ""
-        axes.plot(list(curve), list(curve.values()), color=pen.colour, linestyle=pen.style, marker=marker, markersize=3)
-    axes.set(xlabel="epoch", ylabel=label)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+        points = [Point(epoch, value) for epoch, value in row.series.curve(name).items()]
+        if any(point.is_shown for point in points):
+            curves.append(Line(printable(row.label), pen, points, len(points) <= _MOST_MARKED_EPOCHS))
+    return curves
 
 
-def _tradeoff(lines: Lines, axes: Axes) -> None:
-    for row, pen in lines:
-        series, arm = row.series, row.series.first.arm
-        if arm == "stock":
-            axes.axhline(series.mean("top1"), color=pen.colour, linewidth=0.7)
-        spread = statistics.stdev(series.values("top1")) if len(series.runs) > 1 else None
-        face = "none" if arm == "reference" else pen.colour
-        point = series.mean("sparsity"), series.mean("top1")
-        axes.errorbar(*point, yerr=spread, color=pen.colour, marker="o", markerfacecolor=face, capsize=3)
-    axes.set(xlabel="sparsity", ylabel="top-1 (%)", xlim=(-0.04, 1.02))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+def _tradeoffs(lines: Lines, cost: str) -> list[Line]:
+    """A line for each method, with the standard deviation over seeds at each point."""
+    pens = {id(row): pen for row, pen in lines}
+    tradeoffs = []
+    for rows in _by_method(row for row, _ in lines if row.series.measured(cost)):
+        points = [
+            Point(one.mean(cost), one.mean("top1"), statistics.stdev(one.values("top1")) if len(one.runs) > 1 else 0)
+            for one in (row.series for row in rows)
+        ]
+        is_baseline = rows[0].series.first.arm == "stock"
+        tradeoffs.append(Line(_method_label(rows), pens[id(rows[-1])], points, is_level=is_baseline))
+    return tradeoffs
 
 
-def _densities(lines: Lines, axes: Axes) -> None:
-    names = list(dict.fromkeys(name for row, _ in lines for name in row.series.densities()))
-    for row, pen in lines:
-        densities = row.series.densities()
-        places = [names.index(name) for name in densities]
-        axes.plot(places, list(densities.values()), color=pen.colour, linestyle=pen.style, marker="o", markersize=3)
-    shown = range(0, len(names), 1 + len(names) // _MOST_LAYER_NAMES)
-    axes.set_xticks(shown, [printable(names[index])[-28:] for index in shown], rotation=90, fontsize=8)
-    axes.set(ylabel="weights kept", ylim=(-0.03, 1.03), xlim=(-1, len(names)))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+def _method_label(rows: list[Row]) -> str:
+    run, label = rows[0].series.first, rows[0].label
+    if len(rows) > 1:
+        label = method_of(run)[0] + re.sub(r", mask\.sparsity=[^,]*", "", label.removeprefix(run.mask))
+    return printable(label)
+
+
+def _densities(lines: Lines) -> Chart:
+    densities = [row.series.densities() for row, _ in lines]
+    places = {name: place for place, name in enumerate(dict.fromkeys(name for one in densities for name in one))}
+    step = 1 + len(places) // _MOST_LAYER_NAMES
+    ticks = {float(place): printable(name)[-28:] for name, place in places.items() if place % step == 0}
+    drawn = [
+        Line(printable(row.label), pen, [Point(places[name], density) for name, density in one.items()])
+        for (row, pen), one in zip(lines, densities, strict=True)
+    ]
+    return Chart("density", "Density by layer", Axis("", -1, len(places), ticks), _shares("weights kept"), drawn, True)
+
+
+def _shares(label: str) -> Axis:
+    return Axis(label, -0.04, 1.04, {fifth / 5: f"{fifth / 5:.0%}" for fifth in range(6)})
+
+
+def _height(label: str, lines: list[Line]) -> Axis:
+    points = [point for line in lines for point in line.points if point.is_shown]
+    return _axis(label, (point.y + side * point.error for point in points for side in (-1, 1)))
+
+
+def _axis(label: str, values: Iterable[float], text: Callable[[float], str] = "{:g}".format, **options: Any) -> Axis:
+    low, high = min(values := list(values)), max(values)
+    margin = 0.05 * (high - low) if not math.isclose(low, high, rel_tol=1e-4) else max(0.5, 0.05 * abs(low))
+    low, high = low - margin, high + margin
+    ticks = map(float, MaxNLocator(5, steps=[1, 2, 5, 10], min_n_ticks=1, **options).tick_values(low, high))
+    return Axis(label, low, high, {tick: text(round(tick, 12) + 0.0) for tick in ticks if low <= tick <= high})

@@ -10,14 +10,14 @@ from maskconv.checks.accuracy import ASSUMED_NOISE, chance_ceiling, paired_test
 from maskconv.comparison.chance import chance_of
 from maskconv.comparison.diagnosis import diagnose_loss, diagnose_recipe
 from maskconv.comparison.model import Comparison, Row, Study
-from maskconv.comparison.series import Series, differing_keys, group_by_recipe, masking_of, recipe_of
+from maskconv.comparison.series import Series, Settings, differing_keys, frozen, group_by_recipe, masking_of, recipe_of
 from maskconv.config.schema import later_keys
 from maskconv.runs.results import RunResult
 from maskconv.utils.errors import UserError
 
 _CHANCE_UNKNOWN = (
     "The results do not say what guessing scores on this data. To check that the baseline learnt something, "
-    "repeat its command: finished runs are not trained again."
+    "repeat its command (finished runs are not trained again), or give data.chance in the recipe of save_result."
 )
 
 
@@ -33,8 +33,10 @@ def compare(results: Sequence[RunResult], *, tolerance: float | None = None, str
     if not results:
         raise UserError("There are no runs to compare.")
     groups = group_by_recipe(results)
-    baselines = [group[0] for group in groups if group[0].first.arm == "stock"]
     recipes = [recipe_of(group[0].first) for group in groups]
+    baselines = {
+        frozen(recipe): recipe for group, recipe in zip(groups, recipes, strict=True) if group[0].first.arm == "stock"
+    }
     titles = _distinguish([_title(group[0].first) for group in groups], recipes)
     studies = []
     for group, title, recipe in zip(groups, titles, recipes, strict=True):
@@ -42,12 +44,13 @@ def compare(results: Sequence[RunResult], *, tolerance: float | None = None, str
         labels = _distinguish([_label(series.first) for series in group], [series.first.treatment for series in group])
         chance, images = chance_of(group)
         floor = chance_ceiling(chance or 0, images)
+        third_arms = {frozen(masking_of(one.first)): one for one in reversed(group) if one.first.arm == "reference"}
         rows = []
         for label, series in zip(labels, group, strict=True):
             row = Row(label, series)
             if series.first.arm == "masked":
                 allowed = min(series.values("tolerance")) if tolerance is None else tolerance
-                row = _judge(row, baseline, _third_arm(series, group), allowed, strict, floor)
+                row = _judge(row, baseline, third_arms.get(frozen(masking_of(series.first))), allowed, strict, floor)
                 if row.verdict is None:
                     row = replace(row, notes=(_why_unpaired(series, baseline, baselines), *row.notes))
                 elif chance is None:
@@ -110,12 +113,7 @@ def _test(baseline: Series | None, candidate: Series, tolerance: float, strict: 
     return paired_test(before.values("top1"), after.values("top1"), tolerance, noise, strict, floor)
 
 
-def _third_arm(masked: Series, group: list[Series]) -> Series | None:
-    references = (series for series in group if series.first.arm == "reference")
-    return next((one for one in references if not differing_keys([masking_of(s.first) for s in (one, masked)])), None)
-
-
-def _why_unpaired(series: Series, baseline: Series | None, baselines: list[Series]) -> str:
+def _why_unpaired(series: Series, baseline: Series | None, baselines: dict[Settings, dict[str, Any]]) -> str:
     if baseline is not None:
         return (
             f"Not judged: it has seeds {series.seeds}, and the baseline has {baseline.seeds}. "
@@ -124,7 +122,8 @@ def _why_unpaired(series: Series, baseline: Series | None, baselines: list[Serie
     if not baselines:
         return "Not judged: there is no baseline. Train one with baseline=true."
     ours = recipe_of(series.first)
-    theirs = min((recipe_of(one.first) for one in baselines), key=lambda recipe: len(differing_keys([ours, recipe])))
+    settings = frozen(ours)
+    theirs = baselines[min(baselines, key=lambda other: len(dict(settings ^ other)))]
     differences = (
         f"{key} is {_value(ours, key)} here and {_value(theirs, key)} there" for key in differing_keys([ours, theirs])
     )
@@ -146,13 +145,16 @@ def _label(result: RunResult) -> str:
 
 def _distinguish(names: list[str], settings: list[dict[str, Any]]) -> list[str]:
     """Add to each name that occurs twice the settings that set it apart."""
-    distinct = []
+    namesakes: dict[str, list[dict[str, Any]]] = {}
     for name, own in zip(names, settings, strict=True):
-        keys = differing_keys([other for same, other in zip(names, settings, strict=True) if same == name])
-        distinct.append(", ".join([name, *(f"{key}={_value(own, key)}" for key in keys)]))
-    return distinct
+        namesakes.setdefault(name, []).append(own)
+    keys = {name: differing_keys(all_settings) for name, all_settings in namesakes.items()}
+    return [
+        ", ".join([name, *(f"{key}={_value(own, key)}" for key in keys[name])])
+        for name, own in zip(names, settings, strict=True)
+    ]
 
 
 def _value(settings: dict[str, Any], key: str) -> Any:
     """A later key is not stored while it leaves the run as it was."""
-    return (later_keys() | settings).get(key)
+    return settings[key] if key in settings else later_keys().get(key)

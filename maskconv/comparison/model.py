@@ -2,6 +2,7 @@
 
 import statistics
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +12,10 @@ from maskconv.utils.text import duration, table
 
 Status = Literal["failed", "inconclusive", "passed", "not judged"]
 COLUMNS = ("run", "seeds", "top-1", "top-5", "difference", "sparsity", "time", "verdict")
+# Every column in order, with the figure that some run must have for the optional ones to be shown.
+_ALL_COLUMNS = (*COLUMNS[:4], "validation", *COLUMNS[4:6], "live MACs", *COLUMNS[6:])
+_OPTIONAL = {"top-5": "top5", "validation": "validation_top1", "live MACs": "macs"}
+_UNITS = (("G", 1e9), ("M", 1e6), ("k", 1e3), ("", 1))
 _WIDTH = 110
 
 
@@ -45,22 +50,25 @@ class Row:
             return "not judged"
         return "passed" if self.verdict.outcome == "PASS" else "inconclusive"
 
-    def cells(self) -> tuple[str, ...]:
-        """One for each of `COLUMNS`. With several seeds, accuracies are the mean and the standard deviation."""
+    def cells(self, columns: Sequence[str] = COLUMNS) -> tuple[str, ...]:
+        """One for each column. With several seeds, accuracies are the mean and the standard deviation."""
         series, verdict = self.series, self.verdict
         outcome: str = (self.status or "") if verdict is None else verdict.outcome
         if not self.ok and outcome in ("PASS", "INCONCLUSIVE"):
             outcome += " (fails: baseline at chance)" if verdict and verdict.baseline_at_chance else " (fails)"
-        return (
-            printable(self.label),
-            str(len(series.runs)),
-            _spread(series.values("top1")),
-            _spread(series.values("top5")),
-            "" if self.difference is None else f"{self.difference:+.2f}",
-            f"{series.mean('sparsity'):.1%}",
-            duration(seconds) if (seconds := series.mean("seconds")) > 0 else "",
-            outcome,
-        )
+        cells = {
+            "run": printable(self.label),
+            "seeds": str(len(series.runs)),
+            "top-1": _spread(series.measured("top1")),
+            "top-5": _spread(series.measured("top5")),
+            "validation": _spread(series.measured("validation_top1")),
+            "difference": "" if self.difference is None else f"{self.difference:+.2f}",
+            "sparsity": f"{series.mean('sparsity'):.1%}",
+            "live MACs": abbreviated(series.mean("macs")) if series.measured("macs") else "",
+            "time": duration(seconds) if (seconds := series.mean("seconds")) > 0 else "",
+            "verdict": outcome,
+        }
+        return tuple(cells[column] for column in columns)
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,11 @@ class Study:
     rows: tuple[Row, ...]
     recipe_problem: str | None = None
     recipe_signs: tuple[str, ...] = ()
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        absent = {name for name, key in _OPTIONAL.items() if not any(row.series.measured(key) for row in self.rows)}
+        return tuple(name for name in _ALL_COLUMNS if name not in absent)
 
     def note_lines(self) -> list[tuple[str, list[str]]]:
         """The notes as headings, each with its points."""
@@ -85,7 +98,9 @@ class Study:
         return groups
 
     def __str__(self) -> str:
-        lines = [printable(self.title), table([COLUMNS, *map(Row.cells, self.rows)], "<>>>>>><")]
+        columns = self.columns
+        cells = [columns, *(row.cells(columns) for row in self.rows)]
+        lines = [printable(self.title), table(cells, f"<{'>' * (len(columns) - 2)}<")]
         for heading, points in self.note_lines():
             lines += ["", _wrap(heading, ""), *(_wrap(point, "  - ") for point in points)]
         return "\n".join(lines)
@@ -113,7 +128,16 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
+def abbreviated(number: float) -> str:
+    """Three digits, as in 40.8M."""
+    number = float(f"{number:.3g}")
+    unit, size = next((unit, size) for unit, size in _UNITS if number >= size or size == 1)
+    return f"{number / size:g}{unit}"
+
+
 def _spread(values: list[float]) -> str:
+    if not values:
+        return ""
     mean = f"{statistics.fmean(values):.2f}"
     return mean if len(values) == 1 else f"{mean} ± {statistics.stdev(values):.2f}"
 

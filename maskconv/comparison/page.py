@@ -1,7 +1,5 @@
 """A comparison as one HTML page that needs no other file, and runs no script."""
 
-from importlib import resources
-
 import jinja2
 
 from maskconv.comparison import charts, text
@@ -9,6 +7,10 @@ from maskconv.comparison.model import Comparison
 
 
 def as_html(comparison: Comparison) -> str:
-    source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    return environment.from_string(source).render(comparison=comparison, charts=charts, text=text)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    return environment.get_template("page.html").render(comparison=comparison, charts=charts, text=text)

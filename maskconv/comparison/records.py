@@ -1,13 +1,19 @@
-"""A comparison for programs to read: JSON and JUnit XML."""
+"""A comparison for programs to read: JSON, CSV and JUnit XML."""
 
+import csv
+import io
 import json
+import re
+import statistics
 from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
 from maskconv.comparison.model import Comparison, Row, printable
+from maskconv.comparison.series import method_of
 
 FORMAT_VERSION = 1
+_FIGURES = ("top1", "top5", "validation_top1", "sparsity", "macs", "seconds")
 
 
 def as_json(comparison: Comparison) -> str:
@@ -32,13 +38,43 @@ def _row_record(row: Row) -> dict[str, Any]:
         "arm": series.first.arm,
         "treatment": series.first.treatment,
         "seeds": series.seeds,
-        **{name: series.values(name) for name in ("top1", "top5", "sparsity", "seconds")},
+        **{name: series.values(name) for name in _FIGURES},
         "difference": row.difference,
         "verdict": None if row.verdict is None else asdict(row.verdict),
         "implementation": None if row.implementation is None else asdict(row.implementation),
         "notes": row.notes,
         "ok": row.ok,
     }
+
+
+def as_csv(comparison: Comparison) -> str:
+    """A line for each row of every table. Figures are means over seeds, and empty if there are none."""
+    lines = [_csv_line(study.title, row) for study in comparison.studies for row in study.rows]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, lines[0], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(lines)
+    return text.getvalue()
+
+
+def _csv_line(title: str, row: Row) -> dict[str, Any]:
+    series, run = row.series, row.series.first
+    names = {"recipe": title, "run": row.label, "method": method_of(run)[0], "arm": run.arm}
+    line: dict[str, Any] = {key: _no_formula(name) for key, name in names.items()} | {"seeds": len(series.runs)}
+    for name in _FIGURES:
+        values = series.measured(name)
+        line[name] = statistics.fmean(values) if values else None
+        if "top" in name:
+            line[f"{name}_sd"] = statistics.stdev(values) if len(values) > 1 else None
+    low, high = (None, None) if row.verdict is None else row.verdict.interval
+    line |= {"difference": row.difference, "difference_low": low, "difference_high": high}
+    line |= {"verdict": None if row.verdict is None else row.verdict.outcome, "status": row.status}
+    return {key: f"{value:.12g}" if isinstance(value, float) else value for key, value in line.items()}
+
+
+def _no_formula(text: str) -> str:
+    """A spreadsheet computes a cell that starts with one of these signs, and in many countries `;` starts a cell."""
+    return re.sub(r"""(^|;)(?=[ "]*[=+\-@])""", r"\1'", printable(text))
 
 
 def as_junit(comparison: Comparison) -> str:

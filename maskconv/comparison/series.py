@@ -1,6 +1,7 @@
 """Sorting runs into series that differ only in the seed."""
 
 import json
+import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,8 @@ from typing import Any
 
 from maskconv.runs.results import RunResult, settings_in
 from maskconv.utils.errors import UserError
+
+Settings = frozenset[tuple[str, str]]
 
 
 @dataclass
@@ -27,8 +30,12 @@ class Series:
     def values(self, name: str) -> list[float]:
         return [getattr(self.runs[seed], name) for seed in self.seeds]
 
+    def measured(self, name: str) -> list[float]:
+        """The values of a figure that a run may lack."""
+        return [value for value in self.values(name) if value is not None]
+
     def mean(self, name: str) -> float:
-        return statistics.fmean(self.values(name))
+        return statistics.fmean(self.measured(name))
 
     def shared_with(self, other: "Series") -> "Series":
         """The runs whose seed `other` has too."""
@@ -39,7 +46,8 @@ class Series:
         by_epoch: dict[int, list[float]] = {}
         for run in self.runs.values():
             for record in run.history:
-                by_epoch.setdefault(record.epoch, []).append(getattr(record, name))
+                if (value := getattr(record, name)) is not None:
+                    by_epoch.setdefault(record.epoch, []).append(value)
         return {epoch: sum(values) / len(values) for epoch, values in sorted(by_epoch.items())}
 
     def densities(self) -> dict[str, float]:
@@ -62,14 +70,22 @@ def masking_of(result: RunResult) -> dict[str, Any]:
     return {"mask": result.mask} | {key: value for key, value in result.treatment.items() if key != "kernel"}
 
 
+def method_of(result: RunResult) -> tuple[str, Settings]:
+    """The name and settings that runs share if only their sparsity differs, as with `gradual_80` and `gradual_90`."""
+    others = {key: value for key, value in result.treatment.items() if key != "mask.sparsity"}
+    return re.sub(r"(?<=.)(?<!_\d)[-_ ][\d.]+%?$", "", result.mask), frozen(others | {"arm": result.arm})
+
+
+def frozen(mapping: Mapping[str, Any]) -> Settings:
+    """Hashable, and equal for two mappings that have no `differing_keys`."""
+    return frozenset((key, json.dumps(value, sort_keys=True)) for key, value in _normal(mapping).items())
+
+
 def group_by_recipe(results: Iterable[RunResult]) -> list[list[Series]]:
     """The series of each recipe: the baseline first, then by sparsity."""
-    recipes: list[tuple[dict[str, Any], dict[str, Series]]] = []
+    recipes: dict[Settings, dict[str, Series]] = {}
     for result in results:
-        recipe = _normal(recipe_of(result))
-        arms = next((arms for known, arms in recipes if known == recipe), None)
-        if arms is None:
-            recipes.append((recipe, arms := {}))
+        arms = recipes.setdefault(frozen(recipe_of(result)), {})
         key = json.dumps([result.arm, result.mask, result.treatment], sort_keys=True)
         series = arms.setdefault("stock" if result.arm == "stock" else key, Series())
         earlier = series.runs.setdefault(result.seed, result)
@@ -78,7 +94,7 @@ def group_by_recipe(results: Iterable[RunResult]) -> list[list[Series]]:
                 f"There are two runs of {result.mask!r} with seed {result.seed} and the same recipe, at "
                 f"{earlier.top1:.2f}% and {result.top1:.2f}% top-1. Name only one of their folders."
             )
-    return [sorted(arms.values(), key=_place) for _, arms in recipes]
+    return [sorted(arms.values(), key=_place) for arms in recipes.values()]
 
 
 def differing_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -88,8 +104,11 @@ def differing_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _normal(mapping: Mapping[str, Any]) -> dict[str, Any]:
-    """As it would come back from a file, where a tuple is a list. None is as good as no key."""
-    return json.loads(json.dumps({key: value for key, value in mapping.items() if value is not None}))
+    """As it would come back from a file, where a tuple is a list. None is as good as no key, and 1.0 as 1."""
+    text = json.dumps({key: value for key, value in mapping.items() if value is not None})
+    return json.loads(
+        text, parse_float=lambda digits: int(number) if (number := float(digits)).is_integer() else number
+    )
 
 
 def _place(series: Series) -> tuple[bool, float, str, str]:

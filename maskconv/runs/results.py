@@ -14,15 +14,20 @@ RESULT_FILE = "result.json"
 # What a recipe says about its test set: the number of images, and the top-1 of always naming the commonest class.
 _TEST_SET = ("data.test_images", "data.chance")
 _KINDS: dict[object, Any] = {str: str, int: int, float: (int, float), bool: bool}
-_KINDS |= {int | None: int | None, float | None: int | float | None}
+_KINDS |= {int | None: int | float | None, float | None: int | float | None}
 
 Arm = Literal["stock", "masked", "reference"]
 """The baseline, maskconv's layers, or the stock model masked by `torch.nn.utils.prune`."""
 
 
+class WrongValue(ValueError):
+    def __init__(self, name: str, value: object, wanted: str) -> None:
+        super().__init__(f"{name}={value!r}, which should be {wanted}")
+
+
 @dataclass(frozen=True)
 class EpochRecord:
-    """Accuracies are in percent. `seconds` is training time, without evaluation."""
+    """Accuracies are in percent. `seconds` is training time, without evaluation. What was not measured is NaN."""
 
     epoch: int
     train_loss: float
@@ -49,7 +54,7 @@ class RunResult:
     seed: int
     dataset: str
     top1: float
-    top5: float
+    top5: float | None
     sparsity: float
     epochs: int
     images_per_second: float
@@ -87,41 +92,47 @@ def load_result(path: Path) -> RunResult:
         contents = json.loads(path.read_bytes())
         if int(contents["format_version"]) > FORMAT_VERSION:
             raise UserError(f"{path} has format version {contents['format_version']}. Upgrade maskconv to read it.")
-        known = {item.name: contents[item.name] for item in fields(RunResult) if item.name in contents}
-        known.setdefault("arm", "stock" if contents["mask"] == "stock" else "masked")
-        known["history"] = [EpochRecord(**record) for record in known.get("history", [])]
-        known["layers"] = [LayerRecord(**record) for record in known.get("layers", [])]
-        result = RunResult(**known)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        return as_result(contents)
+    except WrongValue as error:
+        raise UserError(f"{path} has {error}. Correct it, or move the file away.") from error
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
         raise UserError(
             f"{path} is not a readable result ({reason}). "
             "Correct it, or move it away and repeat the run's command to write it again."
         ) from error
-    return _checked(result, path)
 
 
-def _checked(result: RunResult, path: Path) -> RunResult:
+def as_result(contents: dict[str, Any]) -> RunResult:
+    """The result that the parsed JSON describes."""
+    known = {item.name: contents[item.name] for item in fields(RunResult) if item.name in contents}
+    known.setdefault("arm", "stock" if contents["mask"] == "stock" else "masked")
+    unmeasured = {item.name: math.nan for item in fields(EpochRecord) if item.type is float}
+    known["history"] = [EpochRecord(**unmeasured | record) for record in known.get("history", [])]
+    known["layers"] = [LayerRecord(**record) for record in known.get("layers", [])]
+    return _checked(RunResult(**known))
+
+
+def _checked(result: RunResult) -> RunResult:
     """People edit these files, and other programs write them."""
-
-    def refuse(name: str, value: object, wanted: str) -> UserError:
-        return UserError(f"{path} has {name}={value!r}, which should be {wanted}. Correct it, or move the file away.")
 
     for name in ("recipe", "treatment"):
         if not isinstance(getattr(result, name), dict):
-            raise refuse(name, getattr(result, name), "an object")
+            raise WrongValue(name, getattr(result, name), "an object")
     for record in (result, *result.history, *result.layers):
         for item in fields(record):  # type: ignore[arg-type]
             if not isinstance(value := getattr(record, item.name), _KINDS.get(item.type, object)):
-                raise refuse(item.name, value, f"of type {getattr(item.type, '__name__', item.type)}")
+                raise WrongValue(item.name, value, f"of type {getattr(item.type, '__name__', item.type)}")
     for name, most in (("top1", 100), ("top5", 100), ("sparsity", 1), ("tolerance", 100), ("validation_top1", 100)):
         if not 0 <= (getattr(result, name) or 0) <= most:
-            raise refuse(name, getattr(result, name), f"from 0 to {most}")
+            raise WrongValue(name, getattr(result, name), f"from 0 to {most}")
     for name, least, most in (("data.test_images", 1, 2**63), ("data.chance", 0, 100)):
         if not (isinstance(value := result.recipe.get(name, least), int | float) and least <= value <= most):
-            raise refuse(name, value, "a percentage" if most == 100 else "a count of images")
+            raise WrongValue(name, value, "a percentage" if most == 100 else "a count of images")
+    if not 0 <= (result.macs or 0) < 2**63:
+        raise WrongValue("macs", result.macs, "a count")
     if not math.isfinite(result.seconds):
-        raise refuse("seconds", result.seconds, "finite")
+        raise WrongValue("seconds", result.seconds, "finite")
     if result.arm not in ("stock", "masked", "reference"):
-        raise refuse("arm", result.arm, "stock, masked or reference")
+        raise WrongValue("arm", result.arm, "stock, masked or reference")
     return result

@@ -1,15 +1,25 @@
 """The runs here are made up: only the judging is under test."""
 
+import csv
 import json
 import re
 from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 
+import maskconv
 from maskconv.cli import main
-from maskconv.comparison import compare
+from maskconv.comparison import compare, find_results, save_result
+from maskconv.comparison.charts import choose_pens, plan_charts
+from maskconv.comparison.figures import draw
+from maskconv.comparison.page import as_html
+from maskconv.comparison.records import as_csv
+from maskconv.comparison.text import as_latex, as_markdown
 from maskconv.runs.checkpoints import save_checkpoint
 from maskconv.runs.results import EpochRecord, LayerRecord, RunResult
 from maskconv.utils.errors import UserError
@@ -209,13 +219,16 @@ def save(folder, results):
     return str(folder)
 
 
-def test_the_command_writes_four_reports(tmp_path, capsys):
+def test_the_command_writes_every_report(tmp_path, capsys):
     folder = save(tmp_path, STOCK + GOOD + BAD + UNSURE)
     (tmp_path / "notes.txt").write_text("stray")
     (tmp_path / "loop").symlink_to(tmp_path)
     (tmp_path / "pending").mkdir()
     for name in ("config.yaml", ".lock"):
         (tmp_path / "pending" / name).touch()
+    (figures := tmp_path / "comparison-figures").mkdir()
+    for name in ("recipe2-top1.pdf", "recipe1-mine.svg"):
+        (figures / name).touch()
     assert main(["compare", folder]) == 3
     printed = capsys.readouterr()
     assert "REGRESSION" in printed.out
@@ -232,6 +245,18 @@ def test_the_command_writes_four_reports(tmp_path, capsys):
     page = (tmp_path / "comparison.html").read_text(encoding="utf-8")
     assert page.count("<svg") == 4
     assert all(link.startswith(("#", "data:")) for link in re.findall(r'(?:src|href)="([^"]*)"', page))
+    assert (
+        r"bad & 3 & 73.10 $\pm$ 0.10 & 94.00 $\pm$ 0.00 & $-$5.00 & 90.0\% \\"
+        in (tmp_path / "comparison.tex").read_text()
+    )
+    assert len((tmp_path / "comparison.csv").read_text().splitlines()) == 5
+    names = [
+        f"recipe1-{name}.{kind}" for name in ("top1", "train_loss", "sparsity", "density") for kind in ("pdf", "png")
+    ]
+    assert {path.name for path in figures.iterdir()} == {*names, "recipe1-mine.svg"}
+    assert (figures / "recipe1-sparsity.pdf").read_bytes().startswith(b"%PDF")
+    with Image.open(figures / "recipe1-sparsity.png") as image:
+        assert (np.asarray(image.convert("RGB")) == (0, 0x72, 0xB2)).all(-1).any()
 
 
 def test_names_stay_text(tmp_path, capsys):
@@ -252,7 +277,7 @@ def test_names_stay_text(tmp_path, capsys):
 
 @pytest.fixture
 def no_charts(monkeypatch):
-    monkeypatch.setattr("maskconv.comparison.charts.draw_charts", lambda lines: [])
+    monkeypatch.setattr("maskconv.comparison.figures.plan_charts", lambda lines: [])
 
 
 @pytest.mark.usefixtures("no_charts")
@@ -284,6 +309,9 @@ def test_exit_status(tmp_path, results, options, status):
         ({"sparsity": 50}, "from 0 to 1"),
         ({"recipe": None}, "recipe=None"),
         ({"recipe": {"data.chance": "1%"}}, "data.chance='1%'"),
+        ({"validation_top1": 101}, "validation_top1=101"),
+        ({"macs": "4G"}, "macs='4G'"),
+        ({"format_version": float("inf")}, "not a readable result"),
         ({"arm": "other"}, "arm='other'"),
         ({"format_version": 99}, "Upgrade"),
     ],
@@ -317,3 +345,107 @@ def test_bad_paths(tmp_path, capsys):
     folder = save(tmp_path, STOCK)
     assert main(["compare", folder, "--output", f"{folder}/run0/result.json"]) == 1
     assert "--output" in capsys.readouterr().err
+
+
+def charts_of(results):
+    return {chart.name: chart for chart in plan_charts(choose_pens(compare(results).studies[0]))}
+
+
+def test_macs_and_validation_have_columns_only_where_there_are_some():
+    assert not re.search("MACs|validation", words(compare(STOCK + GOOD)))
+    comparison = compare(STOCK + runs("good", [77.0, 79.0], macs=999_600_000, validation_top1=80.5))
+    assert "top-5 validation difference sparsity live MACs time" in words(comparison)
+    assert "80.50 ± 0.00 -0.20 50.0% 1G 10.0 min" in words(comparison)
+    for render in (as_html, as_latex, as_markdown):
+        assert re.search(r"live MACs.*80\.50.*1G", render(comparison), re.DOTALL)
+    stock, good = csv.DictReader(as_csv(comparison).splitlines())
+    assert (stock["macs"], stock["difference"]) == ("", "")
+    expected = {"top1": 78, "top1_sd": 2**0.5, "validation_top1": 80.5, "macs": 999_600_000, "difference": -0.2}
+    assert {key: float(good[key]) for key in expected} == pytest.approx(expected)
+
+
+def test_a_line_joins_the_sparsities_of_one_method():
+    results = runs("st3_90", [70.0, 72.0], sparsity=0.9) + runs("st3_50", [77.0]) + runs("st3_50", [75.0], sparsity=0.7)
+    results += runs("st3_80", [74.0], sparsity=0.8, kernel="sparse") + runs("nm_2_4", [76.0])
+    chart = charts_of(STOCK + results)["sparsity"]
+    lines = {line.label: [(point.x, point.y) for point in line.points] for line in chart.lines[1:]}
+    assert lines == {"st3": [(0.5, 77), (0.7, 75), (0.9, 71)], "st3_80": [(0.8, 74)], "nm_2_4": [(0.5, 76)]}
+    (axes,) = draw(chart, compare(STOCK).studies[0]).axes
+    assert [[0.5, 77], [0.7, 75], [0.9, 71]] in [line.get_xydata().tolist() for line in axes.lines]
+
+
+def test_the_page_places_points_by_its_own_ticks():
+    page = as_html(compare(runs("mine_20", [60.0], sparsity=0.2) + runs("mine_80", [40.0], sparsity=0.8)))
+    svg = ElementTree.fromstring(re.findall("<svg.*?</svg>", page, re.DOTALL)[2])
+    ticks = {text.text: text.attrib for text in svg.iter("text")}
+    expected = [f"{ticks[x]['x']},{ticks[y]['y']}" for x, y in (("20%", "60"), ("80%", "40"))]
+    assert svg.find(".//polyline").get("points").split() == expected
+
+
+def test_a_diverged_loss_leaves_a_gap():
+    losses = [2.0, 1.0, float("nan"), 3e38, float("inf"), 1.5]
+    history = [EpochRecord(epoch, loss, 1.0, 1.0, 1.0, 1.0, 1.0) for epoch, loss in enumerate(losses, 1)]
+    chart = charts_of(runs("stock", [1.0], history=history))["train_loss"]
+    assert [[point.y for point in points] for points in chart.lines[0].stretches()] == [[2, 1], [1.5]]
+    assert 0.9 < chart.y.low < chart.y.high < 2.1
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [("=1+1", "'=1+1"), (" @A1", "' @A1"), ("-a;+b", "'-a;'+b"), ("\t=1", r"\t=1"), ('a,"b"=c', 'a,"b"=c')],
+)
+def test_a_name_is_no_formula(name, cell):
+    (line,) = csv.DictReader(
+        as_csv(compare(runs(name, [70.0], dataset="+data", recipe={"model.name": None}))).splitlines()
+    )
+    assert (line["run"], line["method"], line["recipe"]) == (cell, cell, "'+data, 200 epochs")
+
+
+def test_a_name_is_no_latex():
+    table = as_latex(compare(runs("[a_b] 5% & $\\x{#}--^\n", [70.0], dataset="my_data")))
+    assert r"{[}a\_b{]} 5\% \& \$\textbackslash{}x\{\#\}-{}-\textasciicircum{}\textbackslash{}n & 1 & 70.00" in table
+    assert r"\caption{resnet50 on my\_data" in table
+
+
+def test_equal_numbers_are_the_same_recipe():
+    assert len(compare(STOCK + runs("good", [78.0], recipe={"augment.crop": 4.0})).studies) == 1
+
+
+def own_result(output, sparsity=0.0, **changes):
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 5, 2), torch.nn.Flatten(), torch.nn.Linear(45, 3))
+    arguments = {"example_input": torch.zeros(1, 2, 4, 4), "mask": "stock", "seed": 0, "dataset": "../mine", "top1": 90}
+    return save_result(output, maskconv.prune(model, sparsity) if sparsity else model, epochs=2, **arguments | changes)
+
+
+def test_an_own_loop_writes_what_compare_reads(tmp_path):
+    history = [{"train_loss": torch.tensor(2.0)}, {"train_loss": np.float32(1)}]
+    for seed in np.arange(2):
+        own_result(tmp_path, seed=seed, top1=torch.tensor(90.0))
+        folder = own_result(tmp_path, 0.75, mask="mine_75", seed=seed, top1=np.float32(89.5), history=history)
+    assert folder.parent == tmp_path
+    comparison = compare(find_results([tmp_path])[0])
+    stock, mine = comparison.rows
+    assert (mine.status, mine.difference, mine.series.mean("sparsity")) == ("passed", -0.5, 0.75)
+    assert (stock.series.mean("macs"), mine.series.mean("macs")) == (40 * 9 + 135, 10 * 9 + 135)
+    assert "top-5" not in words(comparison)
+    assert list(charts_of(find_results([tmp_path])[0])) == ["train_loss", "sparsity", "macs", "density"]
+    assert "nan" not in as_html(comparison).replace("dominant", "") + as_csv(comparison)
+
+
+def test_a_second_sparsity_under_one_name_loses_nothing(tmp_path):
+    assert own_result(tmp_path, 0.5, mask="mine") != own_result(tmp_path, 0.9, mask="mine")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"top1": 120}, "top1=120, which should be from 0 to 100"),
+        ({"example_input": torch.zeros(8, 2, 4, 4)}, "a batch of one"),
+        ({"history": [{"loss": 1.0}]}, "'loss'"),
+        ({"recipe": {"loss": object()}}, "Give its name"),
+    ],
+)
+def test_a_bad_own_result_is_refused_and_not_written(tmp_path, changes, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        own_result(tmp_path, **changes)
+    assert list(tmp_path.iterdir()) == []
