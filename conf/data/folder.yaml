@@ -1,2 +1,2 @@
-# Class folders under data.root: train/ with test/ or val/.
+# Your own images under data.root: class folders, a CSV of labels, or Parquet files.
 name: folder

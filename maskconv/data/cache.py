@@ -48,13 +48,21 @@ def sole_writer(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def cached(
-    name: str, image_size: int, source: Path, files: Sequence[StrPath], decode: Callable[[], Dataset]
-) -> Dataset:
-    """What `decode` makes of `files`, from the cache unless one of them has changed, come or gone."""
+def cache_file(name: str, image_size: int, source: Path) -> Path:
     place = hashlib.sha256(os.fsencode(source)).hexdigest()[:12]
-    path = cache_folder() / f"{name}-{image_size}px-{place}-v{FORMAT_VERSION}.pt"
-    signature = _signature(files)
+    return cache_folder() / f"{name}-{image_size}px-{place}-v{FORMAT_VERSION}.pt"
+
+
+def cached(
+    name: str,
+    image_size: int,
+    source: Path,
+    files: Sequence[StrPath],
+    decode: Callable[[], Dataset],
+    selection: bytes = b"",
+) -> Dataset:
+    """What `decode` makes of `files`, from the cache unless one has changed, come or gone, or `selection` has."""
+    path, signature = cache_file(name, image_size, source), signature_of(files, selection)
     if dataset := _read(path, signature, report=False):
         return dataset
     with sole_writer(path):
@@ -75,12 +83,14 @@ def cached(
     return dataset
 
 
-def _signature(files: Sequence[StrPath]) -> str:
-    digest = hashlib.sha256()
+def signature_of(files: Sequence[StrPath], selection: bytes = b"") -> str:
+    digest = hashlib.sha256(selection)
     for file in files:
         status = os.stat(file)  # noqa: PTH116 (a Path for each of 60,000 files would double the time)
         # `cp -p` and `tar` set the modification time back, but not the change time.
         digest.update(os.fsencode(f"{file}\0{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}\0"))
+        if os.fspath(file).lower().endswith((".tif", ".tiff")):
+            digest.update(b"32 bits")  # a cache without this mark may hold 32-bit images as black
     return digest.hexdigest()
 
 

@@ -3,15 +3,19 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from maskconv.data.preprocessing import Channels
 from maskconv.data.source import Source
 from maskconv.utils.errors import UserError
+
+Kind = TypeVar("Kind", bound="Split")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +28,8 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, chosen: Tensor) -> "Split":
-        return Split(self.images[chosen], self.labels[chosen])
+    def take(self: Kind, chosen: Tensor) -> Kind:
+        return replace(self, images=self.images[chosen], labels=self.labels[chosen])
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +40,8 @@ class Stream(Split):
     rows: Tensor
 
     @classmethod
-    def of(cls, source: Source, labels: Tensor, side: int) -> "Stream":
+    def of(cls, source: Source, labels: ArrayLike, side: int) -> "Stream":
+        labels = torch.from_numpy(np.asarray(labels, np.int64).copy())
         images = torch.empty(len(labels), 3, side, side, dtype=torch.uint8, device="meta")
         return cls(images, labels, source, torch.arange(len(labels)))
 
@@ -99,7 +104,7 @@ def channel_statistics(images: Tensor) -> tuple[Channels, Channels]:
     return (means[0], means[1], means[2]), (stds[0], stds[1], stds[2])
 
 
-def balanced_sample(split: Split, limit: int | None) -> Split:
+def balanced_sample(split: Kind, limit: int | None) -> Kind:
     """`limit` images, dealt from the classes in turn. A smaller sample is part of every larger one."""
     if limit is None or limit >= len(split):
         return split
@@ -107,7 +112,7 @@ def balanced_sample(split: Split, limit: int | None) -> Split:
     return split.take(torch.from_numpy(np.sort(shuffled[np.lexsort((labels, turn))[:limit]])))
 
 
-def hold_out(split: Split, share: float) -> tuple[Split, Split]:
+def hold_out(split: Kind, share: float) -> tuple[Kind, Kind]:
     """The rest, and `share` of each class, the same every time. Every class keeps an image."""
     shuffled, labels, turn = _deal(split, seed=1)
     sizes = np.bincount(labels)[labels]

@@ -1,18 +1,15 @@
-"""Class folders: `train/<class>/*` with `test/<class>/*` or `val/<class>/*`."""
+"""Class folders: `train/<class>/*`, perhaps with `test/<class>/*` or `val/<class>/*`, or only `<class>/*`."""
 
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import torch
-from PIL import Image, ImageOps
-from tqdm import tqdm
+from PIL import Image
 
-from maskconv.data.dataset import Dataset, Split, make_dataset
+from maskconv.data.source import Listing, list_files
 from maskconv.utils.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -22,27 +19,10 @@ SYSTEM_FILES = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "icon\r"}
 # Pillow registers these suffixes, but they are documents, videos or arrays.
 NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PDF", "WMF"}
 
-Labelled = list[tuple[str, int]]
-
-
-@dataclass(frozen=True)
-class ClassFolders:
-    classes: tuple[str, ...]
-    train: Labelled
-    test: Labelled
-
-    @property
-    def files(self) -> list[str]:
-        return [path for path, _ in self.train + self.test]
-
-    def decode(self, name: str, image_size: int) -> Dataset:
-        log.info("Decoding %d images. Later runs read them from the cache.", len(self.train) + len(self.test))
-        return make_dataset(name, _decode(self.train, image_size), _decode(self.test, image_size), self.classes)
-
 
 def child(folder: Path, name: str) -> Path | None:
     """The entry of `folder` with this name, in any letter case."""
-    matches = sorted(path for path in folder.iterdir() if _fold(path.name) == _fold(name))
+    matches = sorted(path for path in folder.iterdir() if fold(path.name) == fold(name))
     if len(matches) > 1:
         raise UserError(f"{folder} holds both {matches[0].name} and {matches[1].name}. Rename or remove one.")
     return matches[0] if matches else None
@@ -53,22 +33,36 @@ def subfolder(folder: Path, name: str) -> Path | None:
     return path if path and path.is_dir() else None
 
 
-def scan(train: Path) -> ClassFolders:
-    """List the images of `train` and of the test folder beside it. Classes are numbered in alphabetical order."""
-    train_classes = _class_folders(train)
+def test_folder(root: Path) -> Path | None:
+    candidates = [folder for name in TEST_FOLDERS if (folder := subfolder(root, name))]
+    # Competition data often has an unlabelled test/ beside a labelled val/.
+    test = next((folder for folder in candidates if class_folders(folder)), None)
+    if test and len(candidates) > 1:
+        log.info("Evaluating on %s.", test)
+    return test
+
+
+def scan_unsplit(root: Path) -> Listing:
+    for key, folder in class_folders(root).items():
+        # Alone, "train" may be a vehicle.
+        is_split = re.search(r"(?<![a-z])(train(ing)?|test(ing)?|val|valid|validation)(set|data)?(?![a-z])", key)
+        if is_split and (class_folders(folder) or key in TEST_FOLDERS):
+            raise UserError(
+                f"{root} holds no train/ with class folders, and {folder.name}/ looks like a split, not a class. "
+                "Name the splits train/ and test/, or set data.root to a folder that holds the class folders."
+            )
+    return scan(root, None)
+
+
+def scan(train: Path, test: Path | None) -> Listing:
+    """List the images in the class folders of both. Classes are numbered in alphabetical order."""
+    train_classes = class_folders(train)
     if len(train_classes) < 2:
         raise UserError(
             f"{train} has {len(train_classes)} class folders, and training needs at least 2. "
             "Put each class's images in a folder of its own, as in train/cat/001.png."
         )
-    candidates = [folder for name in TEST_FOLDERS if (folder := subfolder(train.parent, name))]
-    # Competition data often has an unlabelled test/ beside a labelled val/.
-    test = next((folder for folder in candidates if _class_folders(folder)), None)
-    if test is None:
-        raise UserError(f"{train.parent} has no test/ or val/ with a folder for each class. Add one beside train/.")
-    if len(candidates) > 1:
-        log.info("Evaluating on %s.", test)
-    test_classes = _class_folders(test)
+    test_classes = class_folders(test) if test else {}
     if unknown := [folder.name for key, folder in test_classes.items() if key not in train_classes]:
         raise UserError(f"{test} has classes that {train} lacks: {', '.join(unknown[:5])}. Rename or remove them.")
 
@@ -77,25 +71,25 @@ def scan(train: Path) -> ClassFolders:
     present = {label for _, label in train_images}
     if empty := [folder for key, folder in train_classes.items() if labels[key] not in present]:
         raise UserError(f"The class folder {empty[0]} holds no image that Pillow reads. Fill it or remove it.")
-    if not test_images:
+    if test and not test_images:
         raise UserError(f"{test} holds no image that Pillow reads. Put the test images in its class folders.")
-    return ClassFolders(tuple(folder.name for folder in train_classes.values()), train_images, test_images)
+    return list_files([folder.name for folder in train_classes.values()], train_images, test_images)
 
 
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def _visible(folder: str | Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
         kept = [entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in SYSTEM_FILES]
-    return sorted(kept, key=lambda entry: (_fold(entry.name), entry.name))
+    return sorted(kept, key=lambda entry: (fold(entry.name), entry.name))
 
 
-def _class_folders(split: Path) -> dict[str, Path]:
+def class_folders(split: Path) -> dict[str, Path]:
     folders: dict[str, Path] = {}
     for entry in _visible(split):
-        if entry.is_dir() and (first := folders.setdefault(_fold(entry.name), Path(entry))).name != entry.name:
+        if entry.is_dir() and (first := folders.setdefault(fold(entry.name), Path(entry))).name != entry.name:
             raise UserError(f"{split} holds both {first.name} and {entry.name}. Merge them or rename one.")
     return folders
 
@@ -105,43 +99,24 @@ def _walk(folder: str | Path) -> Iterator[str]:
         yield from _walk(entry.path) if entry.is_dir() else [entry.path]
 
 
-def _list_images(classes: dict[str, Path], labels: dict[str, int]) -> Labelled:
+def image_files(folder: Path) -> tuple[list[str], list[str]]:
+    """The files under `folder` that have a picture's suffix, and the others."""
     suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind not in NOT_PICTURES}
+    images: list[str] = []
+    others: list[str] = []
+    for path in _walk(folder):
+        (images if path[path.rfind(".") :].lower() in suffixes else others).append(path)
+    return images, others
+
+
+def _list_images(classes: dict[str, Path], labels: dict[str, int]) -> list[tuple[str, int]]:
     images, skipped = [], []
     for key, folder in classes.items():
-        for path in _walk(folder):
-            if path[path.rfind(".") :].lower() in suffixes:
-                images.append((path, labels[key]))
-            else:
-                skipped.append(path)
+        paths, others = image_files(folder)
+        images += [(path, labels[key]) for path in paths]
+        skipped += others
     if skipped:
         log.warning(
             "Skipping %d files without an image suffix that Pillow reads, such as %s.", len(skipped), skipped[0]
         )
     return images
-
-
-def _decode(files: Labelled, size: int) -> Split:
-    images = np.empty((len(files), 3, size, size), np.uint8)
-    for index, (path, _) in enumerate(tqdm(files, "Decoding", unit="image", leave=False, disable=None)):
-        try:
-            images[index] = _read_image(path, size).transpose(2, 0, 1)
-        except Exception as error:  # Each of Pillow's decoders has its own errors.
-            raise UserError(f"{path} is not a readable image ({error}). Replace it or remove it.") from error
-    return Split(torch.from_numpy(images), torch.tensor([label for _, label in files]))
-
-
-def _read_image(path: str, size: int) -> np.ndarray:
-    with Image.open(path) as file:
-        ImageOps.exif_transpose(file, in_place=True)
-        image: Image.Image = file
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        elif image.mode == "F":
-            raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
-        elif image.mode == "P":  # Straight to RGB, a palette with transparency warns.
-            image = image.convert("RGBA")
-        image = image.convert("RGB")
-        if image.size != (size, size):
-            image = ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC)
-        return np.asarray(image)

@@ -50,7 +50,7 @@ def depth(picture: Picture) -> tuple[int, int] | None:
 
 
 def check_depths(examples: dict[tuple[int, int], str]) -> None:
-    """Whether a dim image is dark or has 8-bit values shows only beside the others. `examples` has one of each depth."""
+    """Whether a dim image is dark or has 8-bit values shows only beside the others. `examples` has one of each."""
     if (32, 8) in examples and (32, 16) in examples:
         raise UserError(
             f"{examples[32, 8]} has 32-bit pixels up to 255 and {examples[32, 16]} has larger ones, so it is not "

@@ -5,11 +5,10 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from torch.nn import functional as F
-
+from maskconv.config.bounds import share
 from maskconv.config.schema import Config
 from maskconv.data import download, folders, synthetic
-from maskconv.data.cache import cached
+from maskconv.data.cache import cache_file, cached
 from maskconv.data.cifar import (
     CIFARS,
     IMAGE_SIZE,
@@ -19,13 +18,36 @@ from maskconv.data.cifar import (
     read_unpacked,
     unpacked_files,
 )
-from maskconv.data.dataset import Dataset, Split, balanced_sample, fingerprint, hold_out, refined
+from maskconv.data.dataset import Dataset, Split, Stream, balanced_sample, fingerprint, hold_out, refined
+from maskconv.data.decoding import check_memory, memory_limit
+from maskconv.data.images import scaled
+from maskconv.data.listed import Limits, list_images, load_listed, load_whole
+from maskconv.data.own import load_own
 from maskconv.data.parquet import parquet_files, read_parquet
+from maskconv.data.released import has_released_run
+from maskconv.data.source import Tensors
 from maskconv.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
 DATASETS = (*CIFARS, "folder", "synthetic")
+
+_LAYOUTS = "a folder of class folders, with or without train/ and test/; images with a CSV of labels; or Parquet files"
+
+
+def load_data(config: Config) -> Dataset:
+    """The data that a run of `config` trains on."""
+    data = config.data
+    return load_dataset(
+        data.name,
+        data.root,
+        image_size=data.image_size,
+        train_limit=data.train_limit,
+        test_limit=data.test_limit,
+        validation=data.validation,
+        stream=data.stream,
+        decode_all=has_released_run(config),
+    )
 
 
 def load_dataset(
@@ -36,74 +58,82 @@ def load_dataset(
     train_limit: int | None = None,
     test_limit: int | None = None,
     validation: float = 0.0,
-    stream: bool | None = None,
+    stream: bool | None = False,
+    decode_all: bool = False,
 ) -> Dataset:
     """Load one of `DATASETS` from `root`, else from `MASKCONV_DATA`, else from the cache or a download.
 
+    `name` may also be `module:function` or `file.py:function`, which returns a training and a test Dataset.
+
     A limit takes a class-balanced sample, the same every time. For "synthetic", it is the number of images to generate.
+    `validation` is the share of that sample to hold out. `stream=None` streams what is large. `decode_all` decodes all
+    of train/ and test/ into memory whatever the limits, and normalises by the whole training set, as version 0.1 did.
     """
-    if name not in DATASETS:
-        raise UserError(f"There is no data set {name!r}. Choose from {', '.join(DATASETS)}.")
+    if name not in DATASETS and ":" not in name:
+        raise UserError(
+            f"There is no data set {name!r}. Choose from {', '.join(DATASETS)}, or name your own as my_file.py:load."
+        )
     for key, value in {"image_size": image_size, "train_limit": train_limit, "test_limit": test_limit}.items():
         if value is not None and value < 1:
             raise UserError(f"data.{key} must be at least 1, not {value}.")
-    dataset = _load(name, root, image_size, train_limit, test_limit)
+    share("data.validation", validation)
+    limits = train_limit, test_limit
+    try:
+        if name == "synthetic":
+            dataset = synthetic.generate(image_size, *limits)
+            dataset = _streamed(dataset, image_size) if stream else dataset
+        elif name == "folder":
+            dataset = _load_folder(root, image_size, limits, stream, decode_all)
+        elif name in CIFARS:
+            dataset = _sample(_load_cifar(CIFARS[name], root), limits)
+            dataset = _streamed(dataset, image_size) if stream else _resized(dataset, image_size)
+        else:
+            dataset = load_own(name, root, image_size, limits, stream)
+    except OSError as error:
+        raise UserError(f"Cannot read the data ({error}). Check the path, its permissions and its links.") from error
+    except MemoryError as error:
+        raise UserError(f"The data does not fit in memory ({error}). Lower data.image_size.") from error
     if not validation:
         return dataset
     train, held = hold_out(dataset.train, validation)
     return replace(dataset, train=train, validation=held, fingerprint=refined(dataset.fingerprint, b"%d" % len(held)))
 
 
-def load_data(config: Config) -> Dataset:
-    """The data that a run of `config` trains on."""
-    data = config.data
-    limits = {"train_limit": data.train_limit, "test_limit": data.test_limit}
-    return load_dataset(
-        data.name, data.root, image_size=data.image_size, validation=data.validation, stream=data.stream, **limits
-    )
-
-
-def _load(name: str, root: str | None, image_size: int, train_limit: int | None, test_limit: int | None) -> Dataset:
-    if name == "synthetic":
-        return synthetic.generate(image_size, train_limit, test_limit)
-
-    try:
-        whole = _load_whole(name, root, image_size)
-    except OSError as error:
-        raise UserError(f"Cannot read the data ({error}). Check the path, its permissions and its links.") from error
-    except MemoryError as error:
-        raise UserError(f"The data does not fit in memory ({error}). Lower data.image_size.") from error
-    if name in CIFARS and (sizes := (len(whole.train), len(whole.test))) != SPLIT_SIZES:
-        log.warning("This copy of %s has %d training and %d test images, not %d and %d.", name, *sizes, *SPLIT_SIZES)
-    train = _resized(balanced_sample(whole.train, train_limit), image_size)
-    test = _resized(balanced_sample(whole.test, test_limit), image_size)
-    if train is whole.train and test is whole.test:
-        return whole
-    identity = fingerprint(train, test, whole.classes, whole.mean, whole.std)
-    return replace(whole, train=train, test=test, fingerprint=identity)
-
-
-def _load_whole(name: str, root: str | None, image_size: int) -> Dataset:
-    cifar = CIFARS.get(name)
+def _location(root: str | None) -> tuple[str, Path | None]:
     setting, location = ("data.root", root) if root else ("MASKCONV_DATA", os.environ.get("MASKCONV_DATA"))
-    if not location:
-        if cifar is None:
-            raise UserError("data=folder needs data.root=PATH: a folder that holds train/ and test/ or val/.")
-        location = str(download.fetch(cifar))
+    return setting, Path(location).expanduser().resolve() if location else None
 
-    path = Path(location).expanduser().resolve()
+
+def _load_folder(root: str | None, side: int, limits: Limits, stream: bool | None, decode_all: bool) -> Dataset:
+    setting, path = _location(root)
+    if path is None:
+        raise UserError(f"data=folder needs data.root=PATH: {_LAYOUTS}.")
     if not path.exists():
-        problem = "does not exist"
-    elif dataset := _find_cifar(cifar, path) if cifar else _load_folders(name, path, image_size):
-        return dataset
-    else:
-        problem = f"holds no {name}" if cifar else "holds no train/ folder"
-    wanted = "a folder that holds train/ and test/ or val/, each with a folder for each class"
-    if cifar:
-        wanted = (
-            f"{cifar.python.archive}, packed or unpacked, its Parquet files, or {wanted}. Unset it to download the data"
+        raise UserError(f"{setting} is {path}, which does not exist. Give {_LAYOUTS}.")
+    if (listing := list_images(path)) is None:
+        raise UserError(f"{setting} is {path}, which holds no train/ folder or other labelled images. Give {_LAYOUTS}.")
+    # Only version 0.1 and `decode_all` write this file, and their runs must keep their fingerprints.
+    decode_all = decode_all or os.path.exists(cache_file("folder", side, path))  # noqa: PTH110 (never raises)
+    could = listing.test is not None and 3 * side**2 * len(listing.files) <= memory_limit()
+    if decode_all and could and not stream:
+        return _sample(load_whole("folder", path, listing, side), limits)
+    return load_listed("folder", path, listing, side, limits, stream)
+
+
+def _load_cifar(cifar: Cifar, root: str | None) -> Dataset:
+    setting, path = _location(root)
+    path = path or Path(download.fetch(cifar)).resolve()
+    if not path.exists() or (whole := _find_cifar(cifar, path)) is None:
+        raise UserError(
+            f"{setting} is {path}, which {f'holds no {cifar.name}' if path.exists() else 'does not exist'}. "
+            f"Give {cifar.python.archive}, packed or unpacked, its Parquet files, or a folder that holds train/ and "
+            "test/ or val/, each with a folder for each class. Unset it to download the data."
         )
-    raise UserError(f"{setting} is {path}, which {problem}. Give {wanted}.")
+    if (sizes := (len(whole.train), len(whole.test))) != SPLIT_SIZES:
+        log.warning(
+            "This copy of %s has %d training and %d test images, not %d and %d.", cifar.name, *sizes, *SPLIT_SIZES
+        )
+    return whole
 
 
 def _find_cifar(cifar: Cifar, path: Path) -> Dataset | None:
@@ -119,7 +149,7 @@ def _find_cifar(cifar: Cifar, path: Path) -> Dataset | None:
             return dataset
     if files := unpacked_files(cifar, path):
         return cached(cifar.name, IMAGE_SIZE, path, files, lambda: read_unpacked(cifar, files))
-    return _load_folders(cifar.name, path, IMAGE_SIZE) or _load_parquet(cifar, path)
+    return _load_folders(cifar, path) or _load_parquet(cifar, path)
 
 
 def _load_parquet(cifar: Cifar, folder: Path) -> Dataset | None:
@@ -132,20 +162,41 @@ def _load_parquet(cifar: Cifar, folder: Path) -> Dataset | None:
     return cached(cifar.name, IMAGE_SIZE, folder, train + test, lambda: read_parquet(cifar, train, test))
 
 
-def _load_folders(name: str, path: Path, image_size: int) -> Dataset | None:
-    train = folders.subfolder(path, "train") if path.is_dir() else None
-    if train is None:
+def _load_folders(cifar: Cifar, path: Path) -> Dataset | None:
+    if (train := folders.subfolder(path, "train")) is None:
         return None
-    found = folders.scan(train)
-    if name in CIFARS and len(found.classes) != CIFARS[name].classes:
+    listing = folders.scan(train, folders.test_folder(path))
+    if listing.test is None:
+        raise UserError(f"{path} has no test/ or val/ with a folder for each class. Add one beside train/.")
+    if len(listing.classes) != cifar.classes:
         raise UserError(
-            f"{train} has {len(found.classes)} classes, but {name} has {CIFARS[name].classes}. "
-            f"Use data=folder for these images, or set data.root to a copy of {name}."
+            f"{train} has {len(listing.classes)} classes, but {cifar.name} has {cifar.classes}. "
+            f"Use data=folder for these images, or set data.root to a copy of {cifar.name}."
         )
-    return cached(name, image_size, path, found.files, lambda: found.decode(name, image_size))
+    return load_whole(cifar.name, path, listing, IMAGE_SIZE)
 
 
-def _resized(split: Split, size: int) -> Split:
-    if split.images.shape[-1] == size:
-        return split
-    return Split(F.interpolate(split.images, size, mode="bilinear", antialias=True).contiguous(), split.labels)
+def _sample(whole: Dataset, limits: Limits) -> Dataset:
+    return _with(whole, balanced_sample(whole.train, limits[0]), balanced_sample(whole.test, limits[1]))
+
+
+def _resized(dataset: Dataset, side: int) -> Dataset:
+    if side == IMAGE_SIZE:
+        return dataset
+    check_memory(len(dataset.train) + len(dataset.test), side, "scale the batches with data.resize")
+    train, test = (Split(scaled(split.images, side), split.labels) for split in (dataset.train, dataset.test))
+    return replace(_with(dataset, train, test), stored_size=IMAGE_SIZE)
+
+
+def _with(whole: Dataset, train: Split, test: Split) -> Dataset:
+    if train is whole.train and test is whole.test:
+        return whole
+    identity = fingerprint(train, test, whole.classes, whole.mean, whole.std)
+    return replace(whole, train=train, test=test, fingerprint=identity)
+
+
+def _streamed(dataset: Dataset, side: int) -> Dataset:
+    """For images that are in memory anyway, streaming means random resized crops, and no copy at `side`."""
+    train, test = (Stream.of(Tensors(split.images), split.labels, side) for split in (dataset.train, dataset.test))
+    identity = refined(dataset.fingerprint, b"streamed at %d" % side)
+    return replace(dataset, train=train, test=test, fingerprint=identity)

@@ -21,13 +21,13 @@ class Preprocessing:
     """The steps, in order. `Preprocessing(**asdict(preprocessing))` gives it back, also by way of JSON.
 
     1. Turn the image upright by its EXIF tag, and make it RGB.
-    2. Crop the central square and resize it to `image_size`: Pillow's `ImageOps.fit`, bicubic. For a data set that
-       comes at one size, as CIFAR does, fit to `stored_size` and go from there to `image_size`, bilinear and antialiased.
+    2. Crop the central square and resize it to `image_size`: Pillow's `ImageOps.fit`, bicubic. If `stored_size` is set,
+       as for CIFAR at another size than 32, fit to that and go on to `image_size`, bilinear and antialiased.
     3. Bring the pixels to 0..1, subtract `mean` and divide by `std`.
     4. If `resize` is set, scale to that side, bilinear and not antialiased.
 
-    `from_files` is false when the user's own Dataset gave values whose relation to pixels is unknown. Steps 3 and 4 then
-    apply to those values, and files are refused.
+    `from_files` is false when the user's own Dataset gave values whose relation to pixels is unknown. Steps 3 and 4
+    then apply to those values, and files are refused.
     """
 
     image_size: int

@@ -1,14 +1,12 @@
 """Images that are read when they are asked for."""
 
 import os
-import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from maskconv.data.images import Picture, read_image
@@ -16,9 +14,9 @@ from maskconv.utils.errors import UserError
 
 
 class Source(ABC):
-    """Numbered images. A source is sent to the worker processes, so it holds arrays and no list of objects."""
+    """Numbered images. A source holds arrays and no list of objects, which each worker process would end up copying."""
 
-    # Whether the images have already been cut to what the model should see, and so get no random resized crop.
+    # Whether the images are already cut to what the model should see, and so get no random resized crop.
     framed = False
 
     @abstractmethod
@@ -34,6 +32,22 @@ class Source(ABC):
     def for_any_order(self, rows: Tensor) -> "Source":
         """A source that reads `rows` quickly in any order. This one need do so only in rising order."""
         return self
+
+
+@dataclass(frozen=True)
+class Labelled:
+    source: Source
+    labels: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A data set that has been found in `files`, and not yet decoded. It may lack a test set."""
+
+    classes: tuple[str, ...]
+    train: Labelled
+    test: Labelled | None
+    files: Sequence[str]
 
 
 class Tensors(Source):
@@ -63,20 +77,11 @@ class Files(Source):
         return sizes.tobytes()
 
 
-def seed_all(seed: int) -> None:
-    """Seed the generators that transforms and users' Datasets draw from."""
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
+def list_files(classes: Sequence[str], train: list[tuple[str, int]], test: list[tuple[str, int]]) -> Listing:
+    """From each image's path and label."""
 
+    def labelled(images: list[tuple[str, int]]) -> Labelled:
+        return Labelled(Files([path for path, _ in images]), [label for _, label in images])
 
-@contextmanager
-def borrowed_generators() -> Iterator[None]:
-    """Leave those generators as they were, for dropout and for the caller."""
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        np.random.set_state(states[2])
+    paths = [path for path, _ in train + test]
+    return Listing(tuple(classes), labelled(train), labelled(test) if test else None, paths)

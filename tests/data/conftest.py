@@ -1,6 +1,8 @@
 import io
 import pickle
 import tarfile
+import textwrap
+import uuid
 from dataclasses import replace
 
 import numpy as np
@@ -110,3 +112,36 @@ def cifar10():
 @pytest.fixture
 def cifar100():
     return FakeCifar("cifar100")
+
+
+@pytest.fixture
+def class_folders(tmp_path):
+    """Writes random images, `counts[name]` of each class in each split."""
+
+    def write(counts, splits=("train", "test"), size=(8, 8)):
+        random = np.random.RandomState(0)
+        for split in splits:
+            for name, count in counts.items():
+                (folder := tmp_path / "images" / split / name).mkdir(parents=True)
+                for index in range(count):
+                    pixels = random.randint(256, size=(3, *size), dtype=np.uint8)
+                    (folder / f"{name}_{split}_{index:02}.png").write_bytes(png(pixels))
+        return tmp_path / "images"
+
+    return write
+
+
+@pytest.fixture
+def own(tmp_path):
+    """Writes the user's file, and gives the name of one of its parts."""
+    header = (
+        "import random, numpy as np, torch\nfrom PIL import Image\nfrom torch.utils.data import *\n"
+        "from torchvision import datasets, transforms as T\nfrom torchvision.transforms import v2\n"
+    )
+
+    def write(source, name):
+        path = tmp_path / f"mine_{uuid.uuid4().hex}.py"
+        path.write_text(header + textwrap.dedent(source))
+        return f"{path}:{name}"
+
+    return write

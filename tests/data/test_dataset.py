@@ -1,3 +1,5 @@
+import tracemalloc
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from maskconv.data import Split, load_dataset
-from maskconv.data.dataset import balanced_sample
+from maskconv.data.dataset import balanced_sample, hold_out
 from maskconv.utils.errors import UserError
 
 
@@ -55,8 +57,40 @@ def test_generated_data_is_learnable_under_flips_but_not_from_colour_alone():
         ("folder", {}, r"needs data\.root"),
         ("synthetic", {"train_limit": 0}, "train_limit must be at least 1"),
         ("cifar10", {"image_size": -1}, "image_size must be at least 1"),
+        ("synthetic", {"train_limit": 10**10}, "limit is half of this machine"),
+        ("synthetic", {"validation": 10}, "for 10%, write 0.1"),
+        ("synthetic", {"train_limit": 10, "validation": 0.1}, "no class has two"),
     ],
 )
 def test_a_bad_setting_is_named(name, options, message):
     with pytest.raises(UserError, match=message):
         load_dataset(name, **options)
+
+
+@given(st.lists(st.integers(0, 4), min_size=6, max_size=60), st.floats(0.01, 0.5))
+def test_a_hold_out_takes_its_share_of_each_class_and_leaves_each_an_image(labels, share):
+    whole = Split(torch.arange(len(labels)), torch.tensor(labels))
+    rest, held = hold_out(whole, share)
+    assert sorted(rest.images.tolist() + held.images.tolist()) == whole.images.tolist()
+    assert set(rest.labels.tolist()) == set(labels)
+    assert len(held) == min(max(1, round(share * len(labels))), len(labels) - len(set(labels)))
+    taken, available = (split.labels.bincount(minlength=5) for split in (held, whole))
+    assert ((taken - share * available).abs() < 1 + (available == 1).sum() + 1).all()
+
+
+def test_validation_comes_out_of_the_training_images_and_is_part_of_the_identity():
+    plain, held = (load_dataset("synthetic", train_limit=100, test_limit=10, validation=share) for share in (0, 0.2))
+    assert plain.validation is None
+    assert held.validation.labels.bincount().tolist() == [2] * 10
+    both = torch.cat([held.train.images, held.validation.images])
+    assert torch.equal(both.unique(dim=0), plain.train.images.unique(dim=0))
+    assert torch.equal(held.test.images, plain.test.images)
+    assert held.fingerprint != plain.fingerprint
+
+
+def test_generating_takes_little_more_memory_than_the_images():
+    tracemalloc.start()
+    images = load_dataset("synthetic", train_limit=2000, test_limit=1).train.images
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 * images.numel()

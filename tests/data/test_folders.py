@@ -1,13 +1,15 @@
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
-from maskconv.data import load_dataset
+from maskconv.data import load_data, load_dataset
 from maskconv.utils.errors import UserError
 
 
@@ -116,7 +118,7 @@ def test_decodes_once_and_writes_nothing_to_the_source(root, monkeypatch):
         (lambda root: (root / "train/bird").mkdir(), "bird holds no image"),
         (lambda root: (root / "test/dog").rename(root / "test/wolf"), "lacks: wolf"),
         (lambda root: shutil.rmtree(root / "train/dog"), "has 1 class folders"),
-        (lambda root: shutil.rmtree(root / "test"), "has no test/ or val/"),
+        (lambda root: (root / "train").rename(root / "training"), "test/ looks like a split"),
         (lambda root: shutil.rmtree(root / "train"), "holds no train/"),
     ],
 )
@@ -141,3 +143,69 @@ def test_folders_pass_as_cifar_only_with_its_class_count(root, caplog):
         shutil.copytree(root / "train/cat", root / f"train/more_{index}")
     assert load_dataset("cifar10", str(root)).train.images.shape == (20, 3, 32, 32)
     assert "has 20 training and 4 test images, not 50000 and 10000" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["tif", "TIFF"])
+@pytest.mark.parametrize(("dtype", "factor"), [(np.int32, 1), (np.int32, 257), (np.uint16, 257), (">u2", 257)])
+def test_integer_images_keep_their_brightness(root, suffix, dtype, factor):
+    grey = np.arange(64).reshape(8, 8) * 4
+    Image.fromarray((grey * factor).astype(dtype)).save(root / f"train/cat/0.{suffix}")
+    assert np.array_equal(first_image(root), np.dstack([grey] * 3))
+
+
+def test_a_dark_frame_among_sixteen_bit_images_stays_dark(root):
+    for name, value in (("0", 200), ("1", 60000)):
+        Image.fromarray(np.full((8, 8), value, np.uint16)).save(root / f"train/cat/{name}.png")
+    assert load(root).train.images[:2].amax((1, 2, 3)).tolist() == [0, 234]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "message"),
+    [
+        (np.int32, [-1000], "from -1000 to -1000 have no fixed range"),
+        (np.int32, [2**20], "have no fixed range"),
+        (np.int32, [200, 60000], "not clear which value is white"),
+        (np.uint16, [200], "would all be black"),
+        (np.float32, [0.5], "floating-point"),
+    ],
+)
+def test_an_image_without_a_clear_white_is_refused(root, dtype, values, message):
+    for name, value in enumerate(values):
+        Image.fromarray(np.full((8, 8), value, dtype)).save(root / f"train/cat/{name}.tif")
+    with pytest.raises(UserError, match=rf"0\.tif .*{message}"):
+        load(root)
+
+
+@pytest.mark.parametrize("inside", ["", "train"])
+def test_without_a_test_set_a_fifth_of_each_class_is_held_out(class_folders, inside):
+    root = class_folders({"car": 20, "train": 10, "van": 5}, [inside])
+    dataset = load(root)
+    assert dataset.classes == ("car", "train", "van")
+    assert (dataset.train.labels.bincount().tolist(), dataset.test.labels.bincount().tolist()) == (
+        [16, 8, 4],
+        [4, 2, 1],
+    )
+    assert len(torch.cat([dataset.train.images, dataset.test.images]).unique(dim=0)) == 35
+    assert load(root.rename(root.with_name("moved"))).fingerprint == dataset.fingerprint
+
+
+def test_a_limit_decodes_only_its_images(class_folders, monkeypatch):
+    root, opened, original = class_folders({"a": 30, "b": 30}), [], Image.open
+    monkeypatch.setattr(Image, "open", lambda path: opened.append(Path(path).parts[-3]) or original(path))
+    dataset = load_dataset("folder", str(root), image_size=8, train_limit=10, test_limit=4)
+    assert opened == ["train"] * 10 + ["test"] * 4
+    load(root)  # the cache of the whole set does not change what a limit gives
+    assert load_dataset("folder", str(root), image_size=8, train_limit=10, test_limit=4).mean == dataset.mean
+
+
+@pytest.mark.parametrize(("limit", "released"), [(None, "b1ec6cfd8c6fa75e"), (6, "61ecb87fbdc3bb42")])
+def test_a_run_of_the_first_release_keeps_its_fingerprint(class_folders, configure, tmp_path, limit, released):
+    root, old = class_folders({"a": 6, "b": 6}, size=(14, 10)), tmp_path / "old"
+    (old / "folder-run").mkdir(parents=True)
+    stored = {"name": "folder", "image_size": 9, "train_limit": limit, "test_limit": None}
+    (old / "folder-run/config.yaml").write_text(yaml.safe_dump({"data": stored}))
+    settings = f"data=folder data.root={root} data.image_size=9 data.train_limit={limit or 'null'} data.test_limit=null"
+    config = configure(*settings.split(), f"output={old}")
+    assert load_data(config).fingerprint == released
+    shutil.rmtree(old)  # resuming rewrites the run's config, and from then on the cache tells
+    assert load_data(config).fingerprint == released

@@ -1,0 +1,71 @@
+"""`data=folder`: which layout a path has, and decoding only the images that are asked for."""
+
+import logging
+from pathlib import Path
+
+from maskconv.data import folders, shards, table
+from maskconv.data.cache import cached
+from maskconv.data.dataset import Dataset, Stream, balanced_sample, hold_out, make_dataset
+from maskconv.data.decoding import decode, streamed, streams
+from maskconv.data.source import Listing
+
+log = logging.getLogger(__name__)
+
+TEST_SHARE = 0.2  # of data that comes without a test set
+
+Limits = tuple[int | None, int | None]
+
+
+def list_images(path: Path) -> Listing | None:
+    if path.is_file():
+        if path.suffix.lower() == ".parquet":
+            beside = shards.find_shards(path.parent)
+            return shards.list_shards(beside if len(beside) > 1 else {"train": [path]})
+        if path.suffix.lower() not in (".csv", ".tsv"):
+            return None
+        beside_it = table.named_tables(path.parent)
+        return table.list_tables(path.parent, beside_it if path in beside_it else {path: "train"})
+    train = folders.subfolder(path, "train")
+    if train and len(folders.class_folders(train)) > 1:
+        return folders.scan(train, folders.test_folder(path))
+    if tables := table.named_tables(path):
+        return table.list_tables(path, tables)
+    if splits := shards.find_shards(path):
+        return shards.list_shards(splits)
+    subfolders = folders.class_folders(path)
+    has_classes = len(subfolders.keys() - {"train", *folders.TEST_FOLDERS, "images"}) > 1
+    if not has_classes and (tables := table.only_table(path)):
+        return table.list_tables(path, tables)
+    if train and (folders.class_folders(train) or not has_classes):
+        return folders.scan(train, folders.test_folder(path))
+    return folders.scan_unsplit(path) if len(subfolders) > 1 else None
+
+
+def load_listed(name: str, path: Path, listing: Listing, side: int, limits: Limits, stream: bool | None) -> Dataset:
+    train, test = _splits(listing, side)
+    train, test = balanced_sample(train, limits[0]), balanced_sample(test, limits[1])
+    if streams(train, test, stream):
+        return streamed(name, train, test, listing.classes)
+    # A table's labels and splits change without its images' files changing.
+    chosen = b"".join(bytes(values.numpy()) for split in (train, test) for values in (split.rows, split.labels))
+    selection = repr(listing.classes).encode() + chosen
+    key = f"{name}-{limits[0] or 'all'}-{limits[1] or 'all'}"
+    return cached(key, side, path, listing.files, lambda: _decoded(name, train, test, listing), selection)
+
+
+def load_whole(name: str, path: Path, listing: Listing, side: int) -> Dataset:
+    return cached(name, side, path, listing.files, lambda: _decoded(name, *_splits(listing, side), listing))
+
+
+def _splits(listing: Listing, side: int) -> tuple[Stream, Stream]:
+    train = Stream.of(listing.train.source, listing.train.labels, side)
+    if listing.test is not None:
+        return train, Stream.of(listing.test.source, listing.test.labels, side)
+    log.info("The data has no labelled test set, so %.0f%% of each class is held out as one.", 100 * TEST_SHARE)
+    return hold_out(train, TEST_SHARE)
+
+
+def _decoded(name: str, train: Stream, test: Stream, listing: Listing) -> Dataset:
+    log.info("Decoding %d images. Later runs read them from the cache.", len(train) + len(test))
+    first, second = decode(train, test)
+    return make_dataset(name, first, second, listing.classes)

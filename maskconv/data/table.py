@@ -1,0 +1,187 @@
+"""A folder of images with a CSV of their labels, as spreadsheets save it."""
+
+import csv
+import io
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from maskconv.data.folders import TEST_FOLDERS, child, fold, image_files, subfolder
+from maskconv.data.source import Listing, list_files
+from maskconv.utils.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_SEPARATORS = ",;\t|"
+# Headers, without letter case, spaces and punctuation. An earlier pattern comes before a later one.
+_FILE_HEADERS = (
+    "(image|img|photo|picture)?(file|path|filepath|filename|fname)s?",
+    "(image|img|photo|picture)(name)?s?",
+)
+_FILE_HEADERS += ("(image|img|photo|picture|file)id", "name", "id")
+_LABEL_HEADERS = ("labels?", "(class|label|category)(name)?|target|species|breed", "(class|label|category)(id|index)")
+_SPLIT_HEADERS = ("split|subset|set|partition",)
+_SPLIT_NAMES = {"train": "train", "training": "train", "testing": "test"} | {name: name for name in TEST_FOLDERS}
+_MISSING = {"", "n/a", "#n/a", "nan", "null"}
+
+
+class Row(NamedTuple):
+    place: str
+    file: str
+    label: str
+    split: str
+
+
+def named_tables(folder: Path) -> dict[Path, str]:
+    """The tables whose names say what they are, each with the split of its rows."""
+    if table := child(folder, "labels.csv"):
+        return {table: "train"}
+    tables = {}
+    for split in ("train", *TEST_FOLDERS):
+        inner = subfolder(folder, split)
+        places = [(folder, f"{split}.csv"), (folder, f"{split}_labels.csv")]
+        places += [(inner, name) for name in ("labels.csv", "metadata.csv") if inner]
+        if table := next(filter(None, (child(*place) for place in places)), None):
+            tables[table] = split
+        elif split == "train":
+            break
+    return tables
+
+
+def only_table(folder: Path) -> dict[Path, str]:
+    tables = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".csv" and path.name[0] not in ".~")
+    if len(tables) > 1:
+        raise UserError(f"{folder} holds {tables[0].name} and {tables[1].name}. Set data.root to the one with labels.")
+    return dict.fromkeys(tables, "train")
+
+
+def list_tables(folder: Path, tables: dict[Path, str]) -> Listing:
+    """Classes and images are ordered as in class folders, so sorting the table changes nothing."""
+    rows = [row for table, split in tables.items() for row in _rows(table, split)]
+    index = _Index(folder)
+    test = next((name for name in TEST_FOLDERS if any(row.split == name and row.label for row in rows)), None)
+    labelled: dict[str, Row] = {}
+    for row in rows:
+        if row.split not in ("train", test):
+            continue
+        if not row.label:
+            raise UserError(f"{row.place} has no label for {row.file}. Fill it in, or remove the row.")
+        first = labelled.setdefault(index.find(row), row)
+        if (fold(first.label), first.split) != (fold(row.label), row.split):
+            raise UserError(
+                f"{row.place} gives {row.file} as {row.label!r} for {row.split}, but {first.place} as {first.label!r} "
+                f"for {first.split}. Keep one of the rows."
+            )
+
+    spellings = Counter(row.label for row in labelled.values() if row.split == "train")
+    names = {fold(name): name for name in sorted(spellings, key=lambda name: (spellings[name], name))}
+    if len(names) < 2:
+        raise UserError(f"{next(iter(tables))} has {len(names)} training classes, and training needs at least 2.")
+    numbered = all(re.fullmatch(r"-?\d+", key) for key in names)
+    labels = {key: label for label, key in enumerate(sorted(names, key=int) if numbered else sorted(names))}
+    splits: dict[str | None, list[tuple[str, int]]] = defaultdict(list)
+    for path, row in labelled.items():
+        if fold(row.label) not in labels:
+            raise UserError(f"{row.place} has the class {row.label!r}, which no training image has. Correct it.")
+        splits[row.split].append((path, labels[fold(row.label)]))
+    train, held = (sorted(splits[name], key=lambda image: (image[1], fold(image[0]))) for name in ("train", test))
+    return list_files([names[key] for key in labels], train, held)
+
+
+def _rows(table: Path, split: str) -> Iterator[Row]:
+    try:
+        text = table.read_text(encoding="utf-8-sig")
+        found = next(filter(None, (_below_header(table, text, mark, split) for mark in _SEPARATORS)), None)
+    except (UnicodeError, csv.Error) as error:
+        raise UserError(f'{table} is not CSV in UTF-8 ({error}). Save it as "CSV UTF-8".') from error
+    if found is None:
+        if split != "train":  # a competition's test images have no labels
+            log.info("Leaving out %s, which has no column of labels.", table)
+            return
+        raise UserError(
+            f"{table} has no header that names a column of files (file, filename, path, image or id) and one of labels "
+            "(label, class, category or target). Add such a row above the first image."
+        )
+    header, lines, columns = found
+    log.info("%s: files from the column %r, labels from %r.", table, header[columns[0]], header[columns[1]])
+    for number, cells in lines:
+        if not any(cells) or cells == header:
+            continue
+        place = f"Line {number} of {table}"
+        if any(cells[len(header) :]):
+            raise UserError(f"{place} has more cells than the header. Put quotes around a cell that holds a separator.")
+        file, label, part = ((cells[column : column + 1] or [""])[0] for column in columns)
+        if columns[2] < len(header) and fold(part) not in _SPLIT_NAMES:
+            raise UserError(f"{place} has the split {part!r}. Write train, val or test.")
+        label = "" if fold(label) in _MISSING else _whole(label)
+        yield Row(place, file, label, _SPLIT_NAMES.get(fold(part), split))
+
+
+def _below_header(
+    table: Path, text: str, separator: str, split: str
+) -> tuple[list[str], Iterator[tuple[int, list[str]]], tuple[int, int, int]] | None:
+    """The header, the numbered lines after it, and the columns of file, label and split. Titles are passed over."""
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    lines = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+    for number, header in lines:
+        if number > 50:
+            break
+        file, label, part = (_column(table, header, names) for names in (_FILE_HEADERS, _LABEL_HEADERS, _SPLIT_HEADERS))
+        others = [column for column, name in enumerate(header) if name and column not in (file, part)]
+        if label is None and len(others) == 1 and split == "train":  # such as "diagnosis"
+            label = others[0]
+        if file is not None and label is not None:
+            return header, lines, (file, label, len(header) if part is None else part)
+    return None
+
+
+def _column(table: Path, header: list[str], patterns: tuple[str, ...]) -> int | None:
+    for pattern in patterns:
+        found = [
+            column for column, name in enumerate(header) if re.fullmatch(pattern, re.sub(r"[\W_]", "", fold(name)))
+        ]
+        if len(found) > 1:
+            raise UserError(f"{table} has both columns {header[found[0]]!r} and {header[found[1]]!r}. Rename one.")
+        if found:
+            return found[0]
+    return None
+
+
+def _whole(text: str) -> str:
+    """One spelling of a whole number: spreadsheets drop leading zeros, and may add decimals."""
+    return match[1] + match[2] if (match := re.fullmatch(r"(-?)0*(\d+)([.,]0{1,2})?", text)) else text
+
+
+class _Index:
+    """The images under a folder, by each ending of their paths, with and without the suffix."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._paths: dict[str, list[str]] = defaultdict(list)
+        for path in image_files(folder)[0]:
+            *folders, name = "", *fold(Path(path).relative_to(folder).as_posix()).split("/")
+            for key in {name, _whole(name.rpartition(".")[0])}:
+                for start in range(len(folders) + 1):
+                    self._paths["/".join([*folders[start:], key])].append(path)
+
+    def find(self, row: Row) -> str:
+        written = PurePosixPath(row.file.replace("\\", "/"))
+        if written.is_absolute() and Path(written).is_file():
+            return str(written)
+        parts = fold(str(written)).split("/")
+        # A path from another machine, or from a folder above, keeps at least its last folder.
+        endings = ["/".join(parts[start:]) for start in range(max(1, len(parts) - 1))]
+        keys = [f"{row.split}/{endings[0]}", f"/{endings[0]}", *endings, _whole(endings[0]), f"/{parts[-1]}"]
+        paths = next((self._paths[key] for key in keys if key in self._paths), [])
+        if len(paths) > 1:  # as in train_images/ and test_images/
+            paths = [path for path in paths if row.split in fold(Path(path).parent.name)] or paths
+        if not paths:
+            raise UserError(
+                f"{row.place} names {row.file!r}, which is no image in {self._folder}. Correct or remove it."
+            )
+        if len(paths) > 1:
+            raise UserError(f"{row.place} names {row.file!r}, which may be {paths[0]} or {paths[1]}. Give its folder.")
+        return paths[0]

@@ -1,0 +1,88 @@
+import shutil
+
+import pytest
+
+from maskconv.data import load_dataset
+from maskconv.utils.errors import UserError
+
+
+def load(root):
+    return load_dataset("folder", str(root), image_size=8)
+
+
+@pytest.fixture
+def folders(class_folders):
+    return class_folders({"cat": 3, "dog": 3})
+
+
+@pytest.fixture
+def flat(folders, tmp_path):
+    """The same images in one folder, with (file, label, split) for each."""
+    (tmp_path / "flat/images").mkdir(parents=True)
+    for path in folders.rglob("*.png"):
+        shutil.copy(path, tmp_path / "flat/images")
+    return tmp_path / "flat", [(path.name, *path.name.split("_")[:2]) for path in sorted(folders.rglob("*.png"))]
+
+
+@pytest.mark.parametrize(
+    ("header", "line"),
+    [
+        ("file,label,split\n", "{0},{1},{2}\n"),
+        ("\ufeffMy pets;;\r\n;;\r\nFile name;Class;Set\r\n", '"images\\{0}"; {1} ;{2}\r\n;;\r\n'),
+        ("sep=\t\n\tSPLIT\tnotes\tCategory\timage_id\n", '7\t{2}\t"a\tb\nc"\t{1}\t{3}\n'),
+        (",path,diagnosis,split\n", "1,C:/Users/me/images/{0},{1},{2}\n1,./images/{0},{1},{2}\n"),
+    ],
+)
+def test_a_table_as_people_save_it_gives_what_class_folders_give(folders, flat, header, line):
+    root, rows = flat
+    text = header + "".join(line.format(*row, row[0].removesuffix(".png")) for row in reversed(rows))
+    (root / "Pets.CSV").write_bytes(text.encode())
+    assert load(root).fingerprint == load(root / "Pets.CSV").fingerprint == load(folders).fingerprint
+
+
+def test_each_split_may_have_its_table_and_its_own_image_of_one_name(folders, tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / "kaggle" / split).mkdir(parents=True)
+        paths = sorted((folders / split).rglob("*.png"))
+        for index, path in enumerate(paths):
+            shutil.copy(path, tmp_path / f"kaggle/{split}/{index:03}.png")
+        lines = [f"{index},{path.parent.name}" for index, path in enumerate(paths)]
+        (tmp_path / f"kaggle/{split}.csv").write_text("\n".join(["id,label", *lines]))
+    assert load(tmp_path / "kaggle").fingerprint == load(folders).fingerprint
+    (tmp_path / "kaggle/test.csv").write_text("id,width\n0,8\n")
+    assert (len(load(tmp_path / "kaggle").train), len(load(tmp_path / "kaggle").test)) == (5, 1)
+
+
+def test_numbers_are_sorted_as_numbers_and_an_edited_label_is_noticed(flat):
+    root, rows = flat
+    for labels, classes in ((["10", "2.0", "02", "9"], ("2", "9", "10")), (["b", "B", "b", "a"], ("a", "b"))):
+        lines = [f"{row[0]},{labels[index % 4]}" for index, row in enumerate(rows)]
+        (root / "labels.csv").write_text("\n".join(["image,label", *lines]))
+        assert load(root).classes == classes
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b"gone.png,cat,train", "Line 14 .* names 'gone.png', which is no image"),
+        (b"cat_train_00.png,,train", "Line 14 .* has no label"),
+        (b"cat_train_00.png,dog,train", "Line 14 .* as 'dog' for train, but Line 8 "),
+        (b"cat_train_00.png,cat,test", "Line 14 .* for test, but Line 8 "),
+        (b"cat_train_00.png,cat,later", "Line 14 .* has the split 'later'"),
+        (b"cat_train_00.png,cat,train,big", "Line 14 .* more cells than the header"),
+        (b"cat_train_00.png,caf\xe9,train", 'Save it as "CSV UTF-8"'),
+    ],
+)
+def test_a_faulty_line_is_named(flat, line, message):
+    root, rows = flat
+    (root / "labels.csv").write_bytes("\n".join(["file,label,split", *map(",".join, rows), ""]).encode() + line)
+    with pytest.raises(UserError, match=message):
+        load(root)
+
+
+@pytest.mark.parametrize(("header", "message"), [("", "has no header"), ("file,class,category", "both columns")])
+def test_unclear_columns_are_refused(flat, header, message):
+    root, rows = flat
+    (root / "labels.csv").write_text("\n".join([header, *map(",".join, rows)]))
+    with pytest.raises(UserError, match=message):
+        load(root)
