@@ -8,6 +8,7 @@ import torch.fx
 import torch.nn.functional as F
 from safetensors.torch import load_file, load_model, save_file, save_model
 from torch import nn
+from torch.ao import quantization
 from torch.func import functional_call, grad, jvp, vmap
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
@@ -282,3 +283,109 @@ def test_lightning_trains_with_step_hooks_and_reloads_the_masks(input, tmp_path)
     loaded = Classifier.load_from_checkpoint(trainer.checkpoint_callback.best_model_path, weights_only=True)
     assert_close(maskconv.get_masks(loaded), maskconv.get_masks(start))
     assert torch.equal(loaded.net[0].weight != start.net[0].weight, start.net[0].mask)
+
+
+@pytest.mark.parametrize("transform", [None, maskconv.BinaryConnect(), maskconv.Quantize(3)])
+@pytest.mark.parametrize("linear", [False, True])
+def test_folding_a_batch_norm(linear, transform, input):
+    layers = (nn.Linear(50, 4), nn.BatchNorm1d(4)) if linear else (nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4))
+    model, _ = prune_beside_stock(nn.Sequential(*layers), linear=True, weight_transform=transform)
+    input = input.flatten(1) if linear else input
+    model(input)
+    folded = (nn.utils.fuse_linear_bn_eval if linear else nn.utils.fuse_conv_bn_eval)(*model.eval())
+    assert model[0].weight_transform is transform
+    assert_close(folded(input), model(input))
+
+
+def test_folding_into_another_kind_of_convolution_is_refused():
+    norm = nn.BatchNorm2d(4).eval()
+    with pytest.raises(ValueError, match="QuadraticConv2d"):
+        nn.utils.fuse_conv_bn_eval(maskconv.QuadraticConv2d(2, 4, 3).eval(), norm)
+    with pytest.raises(ValueError, match="restore"):
+        nn.utils.fuse_conv_bn_eval(maskconv.convert(nn.Conv2d(2, 4, 3), conv=F.conv2d).eval(), norm)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_traces_and_points_to_restore_for_scripting(pair, input):
+    model, stock = pair
+    assert_close(torch.jit.trace(model, input)(input), stock(input))
+    with pytest.raises(TypeError, match="restore"):
+        torch.jit.script(model)
+    assert_close(torch.jit.script(maskconv.restore(model))(input), stock(input))
+
+
+def quantisable():
+    body = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.Flatten(), nn.Linear(4, 3)
+    return nn.Sequential(quantization.QuantStub(), *body, quantization.DeQuantStub())
+
+
+quietly = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+
+
+@quietly
+def test_fuse_modules_points_to_restore_or_fuses_what_was_excluded(input):
+    for fuse, mode in ((quantization.fuse_modules, False), (quantization.fuse_modules_qat, True)):
+        with pytest.raises(ValueError, match="restore"):
+            fuse(maskconv.prune(quantisable(), 0.5).train(mode), ["1", "2", "3"])
+        model = maskconv.prune(quantisable(), 0.5, exclude="1").train(mode)
+        fused = fuse(model, ["1", "2", "3"])
+        assert isinstance(fused[2], nn.Identity)
+        assert_close(fused(input), model(input))
+
+
+@quietly
+@pytest.mark.parametrize("training", [False, True])
+def test_quantising_equals_stock_and_keeps_the_zeros(training, input):
+    model, stock = prune_beside_stock(quantisable(), linear=True)
+    masks, engine, results = maskconv.get_masks(model), torch.backends.quantized.engine, []
+    for each in (model, stock):
+        each.qconfig = (quantization.get_default_qat_qconfig if training else quantization.get_default_qconfig)(engine)
+        prepared = (quantization.prepare_qat if training else quantization.prepare)(each.train(training))
+        optimizer = torch.optim.AdamW(prepared.parameters(), 0.01)
+        for name, mask in masks.items() if each is stock else ():
+            prepared.get_submodule(name).weight.register_hook(mask.mul)
+        for _ in range(3):
+            prepared(input).square().sum().backward()
+            if training:
+                optimizer.step()
+        results.append(quantization.convert(prepared.eval()))
+    assert torch.equal(results[0](input), results[1](input))
+    for name, mask in masks.items():
+        integers = results[0].get_submodule(name).weight().int_repr()
+        assert integers[mask].any()
+        assert not integers[~mask].any()
+
+
+@quietly
+def test_prepare_qat_points_to_restore_for_a_transform():
+    model = maskconv.convert(quantisable(), weight_transform=maskconv.BinaryConnect())
+    model.qconfig = quantization.get_default_qat_qconfig()
+    with pytest.raises(ValueError, match="restore"):
+        quantization.prepare_qat(model)
+
+
+@quietly
+def test_pruning_then_an_int8_onnx_file(tmp_path):
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    from onnxruntime.quantization import quantize_static
+
+    class Calibration:
+        def __init__(self, images):
+            self.batches = ({"images": image[None].numpy()} for image in images)
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    model = nn.Sequential(nn.Conv2d(2, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 3))
+    model, stock = prune_beside_stock(model.eval())
+    masks, images = maskconv.get_masks(model), torch.randn(16, 2, 6, 6)
+    torch.onnx.export(maskconv.restore(model), (images[:1],), tmp_path / "float.onnx", input_names=["images"])
+    quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", Calibration(images), per_channel=True)
+
+    tensors = map(onnx.numpy_helper.to_array, onnx.load(tmp_path / "int8.onnx").graph.initializer)
+    weights = {tensor.shape: torch.tensor(tensor) for tensor in tensors if tensor.ndim == 4}
+    for mask in masks.values():
+        assert weights[mask.shape].dtype == torch.int8
+        assert torch.equal(weights[mask.shape] != 0, mask)
+    (output,) = runtime.InferenceSession(tmp_path / "int8.onnx").run(None, {"images": images[:1].numpy()})
+    assert_close(torch.tensor(output), stock(images[:1]), atol=0.05 * stock(images).abs().max().item(), rtol=0)

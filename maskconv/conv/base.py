@@ -1,5 +1,6 @@
 """What all masked layers share: the mask and its life in checkpoints, copies and tied weights."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -7,9 +8,11 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor, nn
 
-from maskconv.conv.function import GradientRule, WeightTransform
-from maskconv.conv.mask import as_mask
+from maskconv.conv.function import GradientRule, WeightTransform, effective_weight, rewrite_gradient
+from maskconv.conv.mask import apply_mask, as_mask
+from maskconv.conv.reading import Reader, WeightInUse, guard_gradient, reader_at
 from maskconv.kernels import check_kernel, last_kernel
+from maskconv.utils.private import is_eager
 
 # The layers that take each mask that a layer is given. They are kept outside it, so that no copy inherits them.
 FOLLOWERS: "WeakKeyDictionary[MaskedLayer, WeakSet[MaskedLayer]]" = WeakKeyDictionary()
@@ -18,7 +21,6 @@ FOLLOWERS: "WeakKeyDictionary[MaskedLayer, WeakSet[MaskedLayer]]" = WeakKeyDicti
 class MaskedLayer(nn.Module):
     """Mixin for a layer whose `weight` is used through `mask`, a bool buffer of the weight's shape or None."""
 
-    weight: Tensor
     mask: Tensor | None
     gradient_rule: GradientRule | None = None
     weight_transform: WeightTransform | None = None
@@ -26,6 +28,13 @@ class MaskedLayer(nn.Module):
     own_conv: Any = None  # the `conv` that `convert` was given
     # Every layer that shares this one's weight, itself included. A tuple hides them from `nn.Module`.
     _tied: tuple["MaskedLayer", ...] = ()
+    _has_own_code = False  # whether a class from elsewhere has a say in the forward pass
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        ours = [each for each in cls.__mro__ if each.__module__.startswith(("maskconv.conv.", "torch.nn.modules."))]
+        others = set(cls.__mro__) - set(ours)
+        cls._has_own_code = any(vars(each).keys() & {"forward", "_conv_forward", "weight"} for each in others)
 
     def __init__(
         self,
@@ -42,6 +51,62 @@ class MaskedLayer(nn.Module):
         self.weight_transform = weight_transform
         self.kernel = check_kernel(kernel)
         self.set_mask(mask)
+
+    @property
+    def weight(self) -> Tensor:
+        """The Parameter. While a model computes, the weight under its mask, so that a parent may read it."""
+        stored = self._stored_weight()
+        if "mask" not in self._buffers:  # still under construction
+            return stored
+        if torch.compiler.is_dynamo_compiling():
+            return self._weight_in_use(stored)
+        reader = reader_at(sys._getframe(1))
+        if reader is Reader.FOLDING:
+            self._prepare_for_folding()
+        if reader in (Reader.FOLDING, Reader.LIBRARY):
+            return stored
+        is_parameter = isinstance(stored, nn.Parameter) and is_eager(stored)
+        # A guard would hide the faults of the user's own convolution.
+        can_guard = is_parameter and self.own_conv is None
+        if reader is not Reader.OTHER and (used := self._weight_in_use(stored)) is not stored:
+            # A method may want the Parameter for other ends, and gets it if that comes to the same.
+            is_same = reader is Reader.METHOD and can_guard and self.gradient_rule is None and used.equal(stored)
+            if not is_same:
+                return WeightInUse.of(used, stored) if is_parameter else used
+        if can_guard and self.mask is not None:
+            guard_gradient(self, stored)
+        return stored
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        vars(self)["weight"] = value  # one that is no Parameter, as under `torch.nn.utils.prune` or `DataParallel`
+
+    @weight.deleter
+    def weight(self) -> None:
+        del vars(self)["weight"]
+
+    def _stored_weight(self) -> Any:
+        if "weight" not in self._parameters and "weight" in self.__dict__:
+            return self.__dict__["weight"]
+        return super().__getattr__("weight")
+
+    def _weight_in_use(self, stored: Tensor) -> Tensor:
+        # A subclass hands this on to our forward pass, which must be the only one to apply a rule or a transform.
+        return apply_mask(stored, self.mask) if self._has_own_code else weight_for_autograd(self, stored)
+
+    @property
+    def _weight_to_mask(self) -> Tensor:
+        """What our own forward pass starts from. A parametrization replaces the property `weight`."""
+        return self._stored_weight() if type(self).weight is MaskedLayer.weight else self.weight
+
+    def _prepare_for_folding(self) -> None:
+        """Torch is about to scale the weight of its copy of this layer, which a transform would undo."""
+        weight = self._stored_weight().detach()
+        weight.copy_(effective_weight(weight, self.mask, self.weight_transform))
+        self.weight_transform = None
+
+    def __prepare_scriptable__(self) -> None:
+        raise TypeError(f"TorchScript cannot compile a {type(self).__name__}. Call maskconv.restore(model) first.")
 
     def set_mask(self, mask: Tensor | None) -> None:
         """Use a copy of `mask` from now on, or no mask. The stored weights stay as they are."""
@@ -110,3 +175,31 @@ def masked_layers(model: nn.Module) -> dict[str, MaskedLayer]:
         if isinstance(module, MaskedLayer):
             by_weight.setdefault(id(module._tied[0] if module._tied else module), (name, module))
     return dict(by_weight.values())
+
+
+def weight_for_autograd(layer: MaskedLayer, weight: Tensor) -> Tensor:
+    """`weight` under the layer's mask, transform and gradient rule, for operations other than our convolution."""
+    if layer.gradient_rule is None:
+        return effective_weight(weight, layer.mask, layer.weight_transform)
+    value = effective_weight(weight.detach(), layer.mask, layer.weight_transform)
+    return _RewriteGradient.apply(weight, value, layer.mask, layer.gradient_rule)
+
+
+class _RewriteGradient(torch.autograd.Function):
+    """Returns `value`, and hands its gradient to `weight` through the rule and the mask."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(weight: Tensor, value: Tensor, mask: Tensor | None, rule: GradientRule) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        weight, _, mask, ctx.rule = inputs
+        ctx.save_for_backward(weight, mask)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        weight, mask = ctx.saved_tensors
+        return rewrite_gradient(gradient, weight, mask, ctx.rule), None, None, None

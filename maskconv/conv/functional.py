@@ -68,6 +68,8 @@ def convolve(
         output = run(input, weight, None, mask, settings)
     else:
         input, bias = _cast(input, weight, bias, lowered)
+        if bias is not None and bias.dtype is not input.dtype and output_padding is None:  # transposed, stock casts it
+            raise RuntimeError(f"The input is {input.dtype} but the bias is {bias.dtype}. Cast the bias.")
         output = (_run_complex if input.dtype.is_complex else run)(input, weight, bias, mask, settings)
     return output if batched else output.squeeze(0)
 

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from maskconv.conv.base import MaskedLayer, masked_layers
 from maskconv.conv.function import GradientRule, rewrite_gradient
+from maskconv.conv.reading import uncompiled
 from maskconv.conv.transforms import BinaryConnect
 
 Hook = Callable[[], object]
@@ -50,6 +51,7 @@ def attach(optimizer: Optimizer, before: Hook | None = None, after: Hook | None 
             raise TypeError(f"{name} must be a function without arguments, not {type(hook).__name__}.")
     open_steps = _open_steps(optimizer)
 
+    @uncompiled
     @torch.no_grad()
     def run_before() -> None:
         if before is not None and not _overflowed(optimizer):
@@ -72,6 +74,7 @@ def attach(optimizer: Optimizer, before: Hook | None = None, after: Hook | None 
         run_before()
         return None
 
+    @uncompiled
     @torch.no_grad()
     def post_hook(*_: Any) -> None:
         if after is not None and not open_steps and not _overflowed(optimizer):
@@ -93,6 +96,7 @@ def clip_weights(model: nn.Module, optimizer: Optimizer, limit: float = 1.0) -> 
     if not layers:
         raise ValueError("The model has no binary layer. Call convert(model, weight_transform=BinaryConnect()) first.")
 
+    @uncompiled
     @torch.no_grad()
     def clip(*_: Any) -> None:
         for layer in layers:

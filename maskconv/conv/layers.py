@@ -10,9 +10,9 @@ import torch.fx
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskconv.conv.base import MaskedLayer
-from maskconv.conv.function import GradientRule, effective_weight, rewrite_gradient
+from maskconv.conv.base import MaskedLayer, weight_for_autograd
 from maskconv.conv.functional import convolve
+from maskconv.conv.reading import without_proxy
 from maskconv.utils.private import _ConvNd, _ConvTransposeNd
 
 torch.fx.wrap("convolve")  # a leaf for symbolic tracing, which cannot follow the checks of shapes
@@ -21,12 +21,22 @@ torch.fx.wrap("convolve")  # a leaf for symbolic tracing, which cannot follow th
 class _MaskedConvNd(MaskedLayer, _ConvNd):
     _is_replica = False  # `nn.DataParallel` sets it on its copies
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls._has_own_code and cls._conv_forward is _MaskedConvNd._conv_forward:
+            cls._conv_forward = _MaskedConvNd._conv_forward_for_own_code  # type: ignore[method-assign]
+
+    def _conv_forward_for_own_code(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return _MaskedConvNd._conv_forward(self, input, without_proxy(weight), *args, **kwargs)
+
     def forward(self, input: Tensor) -> Tensor:
-        # `self.weight` is slow, as it fails once before `nn.Module` finds it. A subclass may give it another meaning.
+        # `self.weight` is slow, and a subclass may give it another meaning.
         parameters: dict[str, Any] = self._parameters
         if type(self) in _PLAIN_CLASSES and "weight" in parameters and "bias" in parameters:
             return self._conv_forward(input, parameters["weight"], parameters["bias"])
-        return super().forward(input)
+        if self._has_own_code:
+            return super().forward(input)
+        return self._conv_forward(input, self._weight_to_mask, self.bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None, output_padding: Any = None) -> Tensor:
         padding: Any = self.padding
@@ -69,7 +79,7 @@ class _MaskedConvTransposeNd(_MaskedConvNd, _ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         sizes: Any = (self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation)
         output_padding = self._output_padding(input, output_size, *sizes)
-        return self._conv_forward(input, self.weight, self.bias, output_padding)
+        return self._conv_forward(input, self._weight_to_mask, self.bias, output_padding)
 
 
 class MaskedConvTranspose1d(_MaskedConvTransposeNd, nn.ConvTranspose1d):
@@ -88,32 +98,4 @@ class MaskedLinear(MaskedLayer, nn.Linear):
     """An `nn.Linear` that computes with `where(mask, weight, 0)`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, weight_for_autograd(self, self.weight), self.bias)
-
-
-def weight_for_autograd(layer: MaskedLayer, weight: Tensor) -> Tensor:
-    """`weight` under the layer's mask, transform and gradient rule, for operations other than our convolution."""
-    if layer.gradient_rule is None:
-        return effective_weight(weight, layer.mask, layer.weight_transform)
-    value = effective_weight(weight.detach(), layer.mask, layer.weight_transform)
-    return _RewriteGradient.apply(weight, value, layer.mask, layer.gradient_rule)
-
-
-class _RewriteGradient(torch.autograd.Function):
-    """Returns `value`, and hands its gradient to `weight` through the rule and the mask."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(weight: Tensor, value: Tensor, mask: Tensor | None, rule: GradientRule) -> Tensor:
-        return value.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        weight, _, mask, ctx.rule = inputs
-        ctx.save_for_backward(weight, mask)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight, mask = ctx.saved_tensors
-        return rewrite_gradient(gradient, weight, mask, ctx.rule), None, None, None
+        return F.linear(input, weight_for_autograd(self, self._weight_to_mask), self.bias)

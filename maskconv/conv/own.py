@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskconv.conv.adapter import MASKS, SETTINGS, ConvClass, ConvFunction, as_written, name_of
+from maskconv.conv.base import weight_for_autograd
 from maskconv.conv.functional import autocast
-from maskconv.conv.layers import _MaskedConvNd, weight_for_autograd
+from maskconv.conv.layers import _MaskedConvNd
 from maskconv.conv.mask import apply_mask
 from maskconv.conv.stored import stored_tensor, tensor_at
 from maskconv.utils.calling import copy_model, kept_random_state
@@ -50,6 +51,9 @@ class OwnConvLayer(_MaskedConvNd):
         if bias is not None and "bias" not in delegate.takes:
             output = output + bias.to(output.dtype).view(-1, *[1] * dims)
         return output if input.dim() == dims + 2 else output.squeeze(0)
+
+    def _prepare_for_folding(self) -> None:
+        raise ValueError(f"Folding holds only for a plain convolution, not {self}. Call maskconv.restore(model) first.")
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, conv={name_of(self.own_conv)}"
@@ -143,7 +147,7 @@ class _LayerCall:
                 return self.layer(input)
 
     def _follow_mask(self, owner: Any, mask: Tensor | None) -> None:
-        weight = owner.weight
+        weight = owner._weight_to_mask
         now = (weight.dtype, weight.device, mask is None or stamp(mask))
         if now == self.stamp and (
             mask is None or not mask.is_cpu or (self.given is not None and mask.equal(self.given))

@@ -7,7 +7,6 @@ from torch import nn
 
 from maskconv import conv
 from maskconv.conv import MaskedLayer
-from maskconv.conv.mask import apply_mask
 from maskconv.conv.own import OwnConvLayer
 
 MASKED_CLASSES: dict[type[nn.Module], type[MaskedLayer]] = {
@@ -38,21 +37,11 @@ def masked_class(stock: type[nn.Module]) -> type[MaskedLayer]:
     if stock in MASKED_CLASSES:
         return MASKED_CLASSES[stock]
 
-    def forward(self: MaskedLayer, *args: Any, **kwargs: Any) -> Any:
-        # The subclass may hand `self.weight` to any operation, so the masked weight shadows it during the call.
-        self.__dict__["weight"] = apply_mask(self._parameters["weight"], self.mask)  # type: ignore[arg-type]
-        try:
-            return stock.forward(self, *args, **kwargs)
-        finally:
-            self.__dict__.pop("weight", None)
-
     def reduce(self: MaskedLayer, protocol: int) -> tuple[Any, ...]:
         # pickle finds classes by name, and this one has none in any module.
         return _new_masked_layer, (stock,), self.__getstate__()
 
     members: dict[str, Any] = {"__reduce_ex__": reduce, "__module__": __name__}
-    if has_own_forward(stock):
-        members["forward"] = forward
     base = next(MASKED_CLASSES[parent] for parent in stock.__mro__ if parent in MASKED_CLASSES)
     masked = type(f"Masked{stock.__name__}", (stock, base), members)
     _STOCK_CLASSES[masked] = stock

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
 from maskconv.conv import GradientRule, MaskedLayer, WeightTransform
@@ -224,8 +223,6 @@ def _find_obstacle(layer: nn.Module, outside: dict[int, str], customised: bool) 
         return "is lazy and has not run yet: pass one batch through the model first."
     if "forward" in layer.__dict__:
         return "has a forward patched onto the instance: convert before patching."
-    if isinstance(layer, NonDynamicallyQuantizableLinear):
-        return "is never called, as attention reads its weight directly: convert with linear=False."
     ours = ("mask", "set_mask", "sparsity", "kernel_name", *_LAYER_ATTRIBUTES)
     if taken := [name for name in ours if hasattr(layer, name)]:
         return f"already has an attribute {taken[0]!r}: rename it."

@@ -1,5 +1,7 @@
 """The way to torch's private modules and to what the kernels ask of them, as any release may rename these."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase  # noqa: F401
@@ -95,3 +97,17 @@ def compiler_failure() -> type[Exception]:
     from torch._dynamo.exc import ShortenTraceback
 
     return ShortenTraceback
+
+
+def gradient_hooks(tensor: Tensor) -> list[object]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def quantization_tables() -> tuple[dict[Any, Any], dict[Any, Any], dict[Any, Any]]:
+    """The classes that `convert` and `prepare_qat` swap in, and what `fuse_modules` calls. Empty once they are gone."""
+    try:
+        from torch.ao.quantization import DEFAULT_QAT_MODULE_MAPPINGS, DEFAULT_STATIC_QUANT_MODULE_MAPPINGS
+        from torch.ao.quantization.fuser_method_mappings import _DEFAULT_OP_LIST_TO_FUSER_METHOD
+    except ImportError:
+        return {}, {}, {}
+    return DEFAULT_STATIC_QUANT_MODULE_MAPPINGS, DEFAULT_QAT_MODULE_MAPPINGS, _DEFAULT_OP_LIST_TO_FUSER_METHOD

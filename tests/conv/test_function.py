@@ -270,3 +270,15 @@ def test_bad_arguments_are_named(tensors, options, message):
 def test_mixed_dtypes_are_refused_outside_autocast(tensors):
     with pytest.raises(RuntimeError, match=r"float64 but the weight is torch\.float32"):
         maskconv.masked_conv2d(tensors[0].double(), tensors[1])
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.float32, torch.float64, torch.complex64])
+def test_a_bias_of_another_dtype_is_refused_as_by_stock(dims, dtype):
+    x, weight = torch.ones(1, 2, *[4] * dims, dtype=dtype), torch.ones(3, 2, *[3] * dims, dtype=dtype)
+    for other in {torch.int64, torch.float32, torch.float64, torch.complex128} - {dtype}:
+        with pytest.raises(RuntimeError):
+            getattr(F, f"conv{dims}d")(x, weight, torch.ones(3, dtype=other))
+        for mask in (None, weight != 0):
+            with pytest.raises(RuntimeError, match="Cast the bias"):
+                getattr(maskconv, f"masked_conv{dims}d")(x, weight, torch.ones(3, dtype=other), mask=mask)

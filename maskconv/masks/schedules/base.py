@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from maskconv.conv import MaskedLayer, masked_layers
 from maskconv.conv.averaging import CopyNotice, link_averages, note_new_masks
+from maskconv.conv.reading import uncompiled
 from maskconv.masks.layers import Masks, set_masks
 from maskconv.masks.make import Method
 from maskconv.masks.patterns import Pattern
@@ -81,6 +82,7 @@ class Schedule:
         """The true share of pruned weights now, counting the layers that the pattern does not fit."""
         return self.method.true_sparsity({})
 
+    @uncompiled
     def step(self) -> None:
         """Count one optimizer step, and change the masks if that is due."""
         link_averages()

@@ -1,0 +1,130 @@
+"""What code gets that reads a masked layer's `weight` in place of calling the layer.
+
+An optimizer or an initialiser needs the Parameter, whereas a model's own code needs the weight under its mask. Both
+write `layer.weight`, so only the call stack tells them apart. The ordinary layer's own forward pass never comes here.
+"""
+
+import enum
+import functools
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+
+from maskconv.conv.mask import apply_mask
+from maskconv.utils.calling import tensors_in
+from maskconv.utils.private import gradient_hooks, tree_map_only, write_count
+
+P = ParamSpec("P")
+R = TypeVar("R")
+# Beside the in-place operations, these concern the Parameter and not the values in use.
+_ON_THE_PARAMETER = ("grad", "__set__", "__setitem__", "register_hook", "register_post_accumulate_grad_hook")
+
+
+class Reader(enum.Enum):
+    FORWARD = enum.auto()  # a module's `forward`, or whatever it calls
+    METHOD = enum.auto()  # another method of a module that was given a tensor, such as `decode(code)`
+    OTHER = enum.auto()  # a training loop, a hook, a constructor
+    LIBRARY = enum.auto()  # torch or maskconv, managing parameters
+    FOLDING = enum.auto()  # `fuse_conv_bn_eval` and its kin, on the copy that they have made
+
+
+def reader_at(first: FrameType) -> Reader:
+    """Who is reading, if `first` is the frame that reads."""
+    frame: FrameType | None = first
+    found = Reader.OTHER
+    while frame is not None:
+        code, module = frame.f_code, frame.f_globals.get("__name__", "")
+        if code.co_name.lstrip("_").startswith("forward") and _is_of_a_module(frame):
+            return Reader.FORWARD
+        if frame is first and module.partition(".")[0] in ("torch", "maskconv"):
+            return Reader.FOLDING if module == "torch.nn.utils.fusion" else Reader.LIBRARY
+        if module == "torch.utils.checkpoint":  # the backward pass runs a part of `forward` again
+            return Reader.FORWARD
+        if module == nn.Module.__module__:  # it has called a hook, or the function given to `apply`
+            break
+        if code.co_varnames[:1] == ("self",) and not code.co_name.startswith("__") and _is_of_a_module(frame):
+            found = Reader.METHOD if tensors_in(_arguments(frame)) else found
+        frame = frame.f_back
+    return found
+
+
+def _arguments(frame: FrameType) -> list[Any]:
+    return list(map(frame.f_locals.get, frame.f_code.co_varnames[: frame.f_code.co_argcount]))
+
+
+def _is_of_a_module(frame: FrameType) -> bool:
+    return isinstance(next(iter(_arguments(frame)), None), nn.Module)
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """For code that manages parameters. The compiler shows no call stack, so under it every reader is a `forward`."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        # `disable` imports the compiler, which takes seconds.
+        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    return wrapper
+
+
+class WeightInUse(Tensor):
+    """Computes as `used`. Writes go to `stored`, so that a `forward` can still constrain its weights in place."""
+
+    used: Tensor
+    stored: Tensor
+
+    @staticmethod
+    def of(used: Tensor, stored: Tensor) -> Tensor:
+        weight = used.as_subclass(WeightInUse)
+        weight.used, weight.stored = used, stored
+        return weight
+
+    @classmethod
+    @uncompiled
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        name = function.__self__.__name__ if name == "__get__" else name
+        first = next(iter(args or kwargs.values()), None)  # `nn.init` passes it by keyword
+        if isinstance(first, cls) and name in ("data", "detach"):
+            return cls.of(first.used.detach(), function(first.stored))
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        target = first if is_in_place or name in _ON_THE_PARAMETER else kwargs.get("out")
+        args, kwargs = tree_map_only(cls, lambda each: each.stored if each is target else each.used, (args, kwargs))
+        return function(*args, **kwargs)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.used.detach().clone()
+
+
+def without_proxy(weight: Tensor) -> Tensor:
+    """The fast kernels take only ordinary tensors."""
+    return weight.used if isinstance(weight, WeightInUse) else weight
+
+
+class _GradientGuard:
+    """Masks a Parameter's gradient, whatever it was used in. It leaves once the Parameter has been updated unread."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, layer: nn.Module, weight: Tensor) -> None:
+        self.layer, self.weight, self.writes = ref(layer), ref(weight), write_count(weight)
+        self.handle = weight.register_hook(self)
+
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        layer, weight = self.layer(), self.weight()
+        if weight is None or write_count(weight) != self.writes:
+            self.handle.remove()
+        return gradient if layer is None or gradient is None else apply_mask(gradient, layer._buffers.get("mask"))
+
+
+def guard_gradient(layer: nn.Module, weight: Tensor) -> None:
+    """Keep the gradient of `weight` zero where `layer` is pruned, for a reader who may compute with it."""
+    guard = next((hook for hook in gradient_hooks(weight) if isinstance(hook, _GradientGuard)), None)
+    if guard is not None:
+        guard.layer, guard.writes = ref(layer), write_count(weight)
+    elif torch.is_grad_enabled() and weight.requires_grad and not weight.is_inference():
+        _GradientGuard(layer, weight)

@@ -1,0 +1,197 @@
+"""Code that reads `layer.weight` and never calls the layer, against stock layers whose pruned weights are zero."""
+
+import copy
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torchvision.models.swin_transformer import SwinTransformer
+
+import maskconv
+from maskconv.utils.private import gradient_hooks
+
+
+def decode_with(layer, code):
+    return F.conv_transpose2d(code, layer.weight)
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 3)
+
+    def decode(self, code):
+        return decode_with(self.conv, code)
+
+    def forward(self, x):
+        return self.decode(self.conv(x).tanh())
+
+
+class Checkpointed(Autoencoder):
+    def forward(self, x):
+        return checkpoint(decode_with, self.conv, self.conv(x), use_reentrant=False)
+
+
+class Constrained(Autoencoder):
+    def forward(self, x):
+        self.conv.weight.data = self.conv.weight.data.renorm(2, 0, 0.3)
+        self.conv.weight.data.clamp_(max=0.1)
+        with torch.no_grad():
+            self.conv.weight.clamp_(min=-0.05)
+        return super().forward(x.to(self.conv.weight.dtype))
+
+
+class MaxNorm(nn.Conv2d):
+    def forward(self, x):
+        self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.3)
+        return super().forward(x)
+
+
+IMAGES = (2, 3, 8, 8)
+MODELS = {
+    "autoencoder": (Autoencoder, IMAGES),
+    "checkpointed": (Checkpointed, IMAGES),
+    "constrained": (Constrained, IMAGES),
+    "max norm": (lambda: MaxNorm(3, 4, 3), IMAGES),
+    "swin": (lambda: SwinTransformer([2, 2], 8, [2], [2], [2, 2], num_classes=4, stochastic_depth_prob=0), IMAGES),
+    "attention": (lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True), (2, 5, 8)),
+}
+
+
+def pair(stock, **options):
+    """A pruned model that has loaded a dense checkpoint, and the stock one with zeros."""
+    model = maskconv.prune(copy.deepcopy(stock), 0.5, budget="uniform", linear=True, **options)
+    model.load_state_dict(stock.state_dict())
+    for name, mask in maskconv.get_masks(model).items():
+        stock.get_submodule(name).weight.detach().mul_(mask)
+    return model, stock
+
+
+def assert_same(model, stock, forward, stock_forward=None):
+    actual, expected = forward(model), (stock_forward or forward)(stock)
+    assert_close(actual, expected)
+    direction = torch.randn_like(actual)
+    actual.backward(direction)
+    expected.backward(direction)
+    for name, mask in maskconv.get_masks(model).items():
+        ours, theirs = (each.get_submodule(name)._parameters["weight"].grad for each in (model, stock))
+        assert_close(ours, theirs * mask)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_rule_holds_in_training_and_evaluation(name):
+    build, shape = MODELS[name]
+    (model, stock), x = pair(build()), torch.randn(shape)
+    assert_same(model, stock, lambda each: each(x))
+    with torch.inference_mode():
+        assert_close(model.eval()(x), stock.eval()(x))
+    assert_close(maskconv.restore(model).state_dict(), stock.state_dict())
+
+
+def test_the_rule_holds_in_a_method_that_is_called_by_itself():
+    (model, stock), code = pair(Autoencoder()), torch.randn(2, 4, 3, 3)
+    assert_same(model, stock, lambda each: each.decode(code))
+    maskconv.set_masks(model, maskconv.get_masks(model))
+    assert_same(model, stock, lambda each: each.decode(code))
+
+
+@pytest.mark.parametrize(
+    "trace", [lambda model: torch.compile(model, backend="aot_eager", fullgraph=True), torch.fx.symbolic_trace]
+)
+def test_the_rule_holds_in_a_graph(trace):
+    x = torch.randn(IMAGES)
+    assert_same(*pair(Autoencoder()), lambda model: trace(model)(x), lambda stock: stock(x))
+
+
+def test_a_forward_may_hand_the_weight_to_a_compiled_function():
+    class Partly(Autoencoder):
+        def forward(self, x):
+            return torch.compile(lambda x, weight: F.conv2d(x, weight), backend="aot_eager")(x, self.conv.weight)
+
+    x = torch.randn(IMAGES)
+    assert_same(*pair(Partly()), lambda each: each(x))
+
+
+def test_a_parent_gets_the_transform_and_the_rule():
+    options = {"weight_transform": maskconv.BinaryConnect(), "gradient_rule": maskconv.ScaleGradient(3)}
+    (model, stock), x = pair(Autoencoder(), **options), torch.randn(IMAGES)
+    stock.conv.weight.detach().sign_()
+    stock.conv.weight.register_hook(lambda gradient: 3 * gradient)
+    assert_same(model, stock, lambda each: each(x))
+
+
+def test_a_parametrization_is_still_used():
+    layer = maskconv.prune(nn.Conv2d(3, 4, 3), 0.5)
+    weight, x = layer.weight.detach().clone(), torch.randn(IMAGES)
+    parametrize.register_parametrization(layer, "weight", nn.Sigmoid())
+    assert_close(layer(x), F.conv2d(x, weight.sigmoid() * layer.mask, layer.bias))
+
+
+def test_other_code_gets_the_parameter_with_a_masked_gradient_and_no_lasting_hook():
+    layer, x = maskconv.prune(nn.Conv2d(3, 4, 3), 0.5), torch.randn(IMAGES)
+    parameter, _ = layer.parameters()
+    assert not gradient_hooks(parameter)
+    seen = []
+    layer.register_forward_hook(lambda layer, *_: seen.append(layer.weight))
+    nn.Sequential(layer)(x)
+    assert seen[0] is layer.weight is parameter
+    layer._forward_hooks.clear()
+    output = F.conv2d(x, layer.weight).sum()
+    for _ in range(3):
+        output.backward(retain_graph=True)
+    assert torch.equal(parameter.grad != 0, layer.mask)
+    torch.optim.SGD([parameter], 0.1).step()
+    layer(x).sum().backward()
+    assert not gradient_hooks(parameter)
+
+
+def test_one_threads_forward_pass_does_not_touch_anothers():
+    entered, resume = threading.Event(), threading.Event()
+
+    class Pausing(nn.Conv2d):
+        def forward(self, x, meanwhile):
+            meanwhile()
+            return F.conv2d(x, self.weight, self.bias)
+
+    (layer, stock), x, outputs = pair(Pausing(3, 4, 3)), torch.randn(IMAGES), []
+    infer = torch.no_grad()(lambda: outputs.append(layer(x, lambda: entered.set() or resume.wait(10))))
+    thread = threading.Thread(target=infer)
+
+    def let_it_in():
+        thread.start()
+        entered.wait(10)
+
+    assert_same(layer, stock, lambda each: each(x, let_it_in), lambda each: each(x, int))
+    assert isinstance(layer.weight, nn.Parameter)
+    resume.set()
+    thread.join()
+    assert_close(outputs, [stock(x, int)])
+
+
+def test_a_subclass_that_calls_the_layers_forward_keeps_the_fast_kernels():
+    layer = maskconv.prune(MaxNorm(8, 8, 3), 0.9, kernel="compact")
+    layer.set_mask(torch.arange(8).view(8, 1, 1, 1) < 2)
+    layer(torch.randn(2, 8, 5, 5))
+    assert layer.kernel_name == "compact"
+
+
+def test_step_hooks_and_schedules_reach_the_parameter_in_a_compiled_step():
+    def run(wrap):
+        torch.manual_seed(0)
+        layer = maskconv.convert(nn.Conv2d(3, 4, 3), weight_transform=maskconv.BinaryConnect())
+        optimizer = torch.optim.SGD(layer.parameters(), 0.1, momentum=0.9)
+        schedule = maskconv.make_schedule("gradual", layer, optimizer, sparsity=0.5, steps=2, every=1)
+        maskconv.clip_weights(layer, optimizer, 0.1)
+        maskconv.attach(optimizer, before=lambda: layer.weight.grad.mul_(0.01))
+        step = wrap(lambda: (optimizer.step(), schedule.step()))
+        for _ in range(2):
+            layer(torch.randn(IMAGES)).sum().backward()
+            step()
+        return layer.state_dict(), optimizer.state_dict()["state"]
+
+    assert_close(run(lambda step: torch.compile(step, backend="eager")), run(lambda step: step))
