@@ -12,7 +12,7 @@ defaults:
 mask:
   name: ???
   sparsity: 0.0        # share of the weights to remove
-  # Each of the four choices is a registered name, or `package.module:name` of your own.
+  # Each of the four choices is a registered name, or your own as `file.py:name` or `package.module:name`.
   score: magnitude
   budget: global
   pattern: unstructured
@@ -40,9 +40,11 @@ mask:
   # Custom convolutions.
   transform: null      # binary, binary_scaled, or int2 to int8
   quadratic: []        # layers that become QuadraticConv2d
+  conv: null           # your own Function or layer, which then computes every convolution
 
 model:
-  name: ???
+  name: ???            # a classifier of torchvision or timm, resnet20, 32 or 56, or your own
+  arguments: {}        # for its constructor, beside num_classes
   stem: cifar          # cifar: 3x3 and no max-pool; imagenet: the untouched network
   weights: null        # a torchvision weight name, a .pth or .safetensors file, or a Hugging Face repository
   residual_gain: 1.0   # starting scale of each residual block's last norm, in a ResNet without `weights`
@@ -70,16 +72,24 @@ augment:
   arguments: {}        # for that transform
 
 optimizer:
-  name: ???
+  name: ???            # sgd, adamw or your own
+  arguments: {}        # for its constructor
   lr: ???
   momentum: 0.9        # Nesterov momentum, or AdamW's first beta
   weight_decay: ???    # not on norms and biases
-  schedule: cosine     # or constant
-  warmup: 0.025        # share of the training
+  schedule: cosine     # constant, step, one_cycle or your own
+  warmup: 0.025        # share of the training; one_cycle has its own
+  milestones: [0.5, 0.75]  # shares of the training at which `step` multiplies the rate by gamma
+  gamma: 0.1
+  clip: null           # largest norm of the whole gradient
+  accumulate: 1        # passes that a batch is split into, to save memory
+  average: 0.0         # decay of a moving average of the weights, which is then the run's model; 0 is off
 
 epochs: 200            # 0 evaluates without training
 batch_size: 128        # over all processes together
 label_smoothing: 0.1
+loss: null             # your own, in place of the cross-entropy
+loss_arguments: {}
 seeds: [0]
 
 device: auto           # CUDA, then MPS, then CPU
@@ -90,6 +100,7 @@ cuda_graphs: false     # torch.compile with CUDA graphs
 
 baseline: true         # also train the stock model
 reference: false       # also train the stock model under torch.nn.utils.prune, with the same masks
+audit: true            # audit mask.conv before training
 twin_steps: 2          # lock-step check before a masked run; 0 skips it
 strict: false          # an inconclusive verdict fails too
 output: runs

@@ -1,7 +1,6 @@
 """Measure what common faults cost in accuracy on CIFAR-100: the table of docs/stuck.md."""
 
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +9,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
 import maskconv
-from maskconv.runs.identity import Run
 from maskconv.runs.results import RunResult
-from maskconv.training.arms import Learner, Session, starting_model
-from maskconv.training.optimizers import build_optimizer
 
 
 class UnmaskedInputGradient(torch.autograd.Function):
@@ -33,20 +29,30 @@ class UnmaskedInputGradient(torch.autograd.Function):
         return grad_input, conv2d_weight(input, weight.shape, grad_output, *ctx.geometry) * mask, None, None
 
 
-class FaultyConv2d(maskconv.MaskedConv2d):
-    def forward(self, input: Tensor) -> Tensor:
-        geometry = (self.stride, self.padding, self.dilation, self.groups)
-        return UnmaskedInputGradient.apply(input, self.weight, self.mask, geometry)
+def faulty_conv(
+    input: Tensor, weight: Tensor, *, stride: Any, padding: Any, dilation: Any, groups: int, mask: Tensor
+) -> Tensor:
+    return UnmaskedInputGradient.apply(input, weight, mask, (stride, padding, dilation, groups))
 
 
-def faulty_learner(run: Run, session: Session) -> Learner:
-    model = maskconv.convert(starting_model(run, session), kernel="dense")
-    masks = maskconv.make_masks(model, run.config.mask.sparsity)
-    for name, layer in maskconv.masked_layers(model).items():
-        # Not set_masks: zeroing the pruned weights would hide the fault.
-        layer.set_mask(masks[name])
-        layer.__class__ = FaultyConv2d
-    return Learner(model, build_optimizer(model, run.config.optimizer))
+class KeepPrunedValues(maskconv.Schedule):
+    """Fixed masks over the weights as they are. Zeroing the pruned ones, as `set_masks` does, would hide the fault."""
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
+        self.begin()
+
+    def update(self) -> None:
+        if self.steps_done == 0:
+            for name, mask in self.method.masks().items():
+                self.layers[name].set_mask(mask)
+
+
+def faulty_overrides(percent: int) -> list[str]:
+    """The audit and the twin would both refuse this run."""
+    parts = [f"mask.conv='{__file__}:faulty_conv'", f"mask.schedule='{__file__}:KeepPrunedValues'"]
+    names = [f"mask=magnitude_{percent}", f"mask.name=unmasked_input_gradient_{percent}"]
+    return [*names, *parts, "audit=false", "twin_steps=0"]
 
 
 def main() -> None:
@@ -56,8 +62,7 @@ def main() -> None:
         return train_case([*case, *overrides])
 
     def with_faulty_gradient(percent: int) -> list[RunResult]:
-        with mock.patch("maskconv.training.loop.build_learner", faulty_learner):
-            return train(f"mask=magnitude_{percent}", f"mask.name=unmasked_input_gradient_{percent}")
+        return train(*faulty_overrides(percent))
 
     stock = train("mask=stock")
     masked = {percent: train(f"mask=magnitude_{percent}") for percent in (50, 90)}

@@ -3,7 +3,8 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -12,7 +13,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from maskconv.cli import FAILED_CHECK, INTERRUPTED, exit_status
-from maskconv.config.compose import CONF_DIR, check_groups, compose, expand_sweep, explain, validate
+from maskconv.config.compose import CONF_DIR as CONF_DIR
+from maskconv.config.compose import compose, expand_sweep, explain, prepare, validate
+from maskconv.config.files import split_config_flags
+from maskconv.config.sources import own_traceback
+from maskconv.utils.errors import CheckFailed, UserError
 
 
 class JobFailed(Exception):
@@ -23,11 +28,12 @@ def run(arguments: Sequence[str]) -> int:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors rather than print them at length
     # Python 3.14 checks help texts as a parser is built, and refuses one of Hydra 1.3's.
     argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
-    original, sys.argv = sys.argv, [sys.argv[0], *arguments]
+    original = sys.argv
     try:
-        check_groups(arguments)
         _check_sweep(arguments)
-        hydra.main(str(CONF_DIR), "config", version_base="1.3")(_job)()
+        folder, name, rest = prepare(arguments)
+        sys.argv = [sys.argv[0], *rest]
+        hydra.main(folder, name, version_base="1.3")(_job)()
     except HydraException as error:
         raise explain(error) from error
     except JobFailed as failure:
@@ -37,18 +43,28 @@ def run(arguments: Sequence[str]) -> int:
     return 0
 
 
+@contextmanager
+def _own_tracebacks() -> Iterator[None]:
+    """An error that becomes a message still shows its traceback if it was raised in the user's code."""
+    try:
+        yield
+    except (UserError, CheckFailed, OSError) as error:
+        print(own_traceback(error) or "", end="", file=sys.stderr)
+        raise
+
+
+@_own_tracebacks()
 def _check_sweep(arguments: Sequence[str]) -> None:
     """Validate every job of a plain grid sweep now, so that a mistake in the last does not wait for the first."""
+    files, arguments = split_config_flags(arguments)
     flags = {word for word in arguments if word.startswith("-")}
     grid = not any("hydra/sweeper" in word or "glob(" in word for word in arguments)
     if grid and flags in ({"-m"}, {"--multirun"}):
-        configs = [compose(job) for job in expand_sweep([word for word in arguments if word not in flags])]
-        from maskconv.models import check_model
-        from maskconv.training.arms import check_mask  # late, as in `_train`
+        configs = [compose([*files, *job]) for job in expand_sweep([word for word in arguments if word not in flags])]
+        from maskconv.training.experiment import check_names  # late, as in `_train`
 
         for config in configs:
-            check_model(config.model.name, config.model.stem)
-            check_mask(config.mask)
+            check_names(config)
 
 
 def _job(loose: DictConfig) -> None:
@@ -60,6 +76,7 @@ def _job(loose: DictConfig) -> None:
     sys.exit(status)
 
 
+@_own_tracebacks()
 def _train(loose: DictConfig) -> int:
     config = validate(loose)
     # Imported late, so that a mistake on the command line is reported without waiting for torchvision.

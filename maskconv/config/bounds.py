@@ -19,6 +19,11 @@ def at_least(key: str, value: float | None, lowest: int) -> None:
     require(value is None or lowest <= value < math.inf, key, value, f"at least {lowest}")
 
 
+def between(key: str, value: float | None, lowest: int, highest: int) -> None:
+    at_least(key, value, lowest)
+    require(value is None or value <= highest, key, value, f"at most {highest:,}")
+
+
 def share(key: str, value: float) -> None:
     hint = f" (for {value:g}%, write {value / 100:g})" if 1 < value < 100 else ""
     require(0 <= value < 1, key, f"{value:g}", f"a share from 0 to below 1{hint}")

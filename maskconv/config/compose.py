@@ -1,6 +1,8 @@
 """The edge: from Hydra's loose configuration to a `Config`, and from Hydra's errors to short ones."""
 
 import difflib
+import itertools
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
@@ -14,12 +16,10 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from maskconv.config.schema import Config, config_fields
+from maskconv.config.files import CONF_DIR as CONF_DIR
+from maskconv.config.files import choose_primary
+from maskconv.config.schema import MOST_REPEATS, Config, config_fields
 from maskconv.utils.errors import UserError, first_line
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-# The wheel carries conf/ inside the package; a checkout has it beside the package.
-CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 OmegaConf.register_new_resolver("maskconv.expanduser", lambda path: str(Path(str(path)).expanduser()), replace=True)
 
@@ -27,11 +27,22 @@ OmegaConf.register_new_resolver("maskconv.expanduser", lambda path: str(Path(str
 def compose(overrides: Sequence[str]) -> Config:
     """The configuration that `train.py` runs with these arguments."""
     try:
-        check_groups(overrides)
-        with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-            return validate(hydra.compose("config", list(overrides)))
+        folder, name, rest = prepare(overrides)
+        if folder is None:
+            context: Any = hydra.initialize(None, "maskconv", version_base="1.3")
+        else:
+            context = hydra.initialize_config_dir(folder, version_base="1.3")
+        with context:
+            return validate(hydra.compose(name, rest))
     except HydraException as error:
         raise explain(error) from error
+
+
+def prepare(arguments: Sequence[str]) -> tuple[str | None, str, list[str]]:
+    """The folder, the config's name and the arguments to give Hydra, which wants a plus before every new key."""
+    folder, name, rest = choose_primary(arguments)
+    check_groups(rest)
+    return folder, name, [re.sub(r"^(?=\w+[._]arguments[.=])", "++", word) for word in rest]
 
 
 def check_groups(arguments: Sequence[str]) -> None:
@@ -48,7 +59,11 @@ def check_groups(arguments: Sequence[str]) -> None:
 
 def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
     """The arguments of each job of a grid sweep."""
-    return BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(list(overrides)), None)[0]
+    parsed = OverridesParser.create().parse_overrides(list(overrides))
+    sweeps = [each.sweep_string_iterator() for each in parsed if each.is_discrete_sweep()]
+    if math.prod(len(list(itertools.islice(values, MOST_REPEATS + 1))) for values in sweeps) > MOST_REPEATS:
+        raise UserError(f"The sweep has more than {MOST_REPEATS:,} jobs. Give fewer values, or split it.")
+    return BasicSweeper.split_arguments(parsed, None)[0]
 
 
 def validate(loose: DictConfig) -> Config:
@@ -64,6 +79,8 @@ def validate(loose: DictConfig) -> Config:
             values["seeds"] = [values["seeds"]]
         if isinstance(mask := values.get("mask"), dict):
             mask.update({key: [mask[key]] for key in ("exclude", "quadratic") if isinstance(mask.get(key), str)})
+        if isinstance(optimizer := values.get("optimizer"), dict) and isinstance(optimizer.get("milestones"), float):
+            optimizer["milestones"] = [optimizer["milestones"]]
         config = OmegaConf.to_object(OmegaConf.merge(schema, values))
     except OmegaConfBaseException as error:
         key = error.full_key or "The configuration"

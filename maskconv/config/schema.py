@@ -6,17 +6,21 @@ the key is no part of a run's identity, so stored runs keep their folders. It mu
 
 import math
 from collections.abc import Iterator
-from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
-from maskconv.config.bounds import at_least, one_of, require, share
+from maskconv.config.bounds import at_least, between, one_of, require, share
 from maskconv.config.data import AugmentConfig, DataConfig
+from maskconv.config.names import is_own
 from maskconv.kernels import REGISTRY
 from maskconv.utils.errors import UserError
 
 TRANSFORMS = ("binary", "binary_scaled", *(f"int{bits}" for bits in range(2, 9)))
 # Mask keys that reach `make_schedule` only when set, as its defaults depend on the score and the schedule.
 OPTIONAL_KEYS = ("iterations", "start", "end", "every", "drop", "rounds", "rewind", "rewind_to")
+LR_SCHEDULES = ("cosine", "constant", "step", "one_cycle")
+# Far above real use. More batches, steps, rounds, seeds or jobs than this are a slip that would run for days.
+MOST_REPEATS = 10_000
 
 
 @dataclass(frozen=True)
@@ -47,13 +51,15 @@ class MaskConfig:
     teacher_weight: float = 0.9
     temperature: float = 4.0
     compress: bool = False
+    conv: str | None = None
 
     def __post_init__(self) -> None:
         share("mask.sparsity", self.sparsity)
         for pattern, sparsity in self.layers.items():
             share(f"mask.layers.{pattern}", sparsity)
-        at_least("mask.score_batches", self.score_batches, 1)
-        at_least("mask.iterations", self.iterations, 1)
+        between("mask.score_batches", self.score_batches, 1, MOST_REPEATS)
+        between("mask.iterations", self.iterations, 1, MOST_REPEATS)
+        between("mask.rounds", self.rounds, 1, MOST_REPEATS)
         require(0 <= self.tolerance <= 100, "mask.tolerance", self.tolerance, "from 0 to 100 points of top-1")
         one_of("mask.transform", self.transform, TRANSFORMS)
         one_of("mask.teacher", self.teacher, ("baseline", "start"))
@@ -64,7 +70,7 @@ class MaskConfig:
                 raise UserError(f"mask.{key} has no effect without a teacher. Add mask.teacher=baseline or start.")
         if self.compress:
             self._check_compression()
-        if self.is_stock and (self.removes_weights or self.transform or self.quadratic or self.teacher):
+        if self.is_stock and (self.removes_weights or self.transform or self.quadratic or self.teacher or self.conv):
             raise UserError("mask=stock is the untouched baseline and takes no mask. Start from mask=none instead.")
         if self.name == "file" and self.path is None:
             raise UserError("mask=file needs the file: add mask.path=...")
@@ -97,9 +103,12 @@ class ModelConfig:
     stem: str
     weights: str | None
     residual_gain: float = 1.0
+    arguments: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         at_least("model.residual_gain", self.residual_gain, 0)
+        if "num_classes" in self.arguments:
+            raise UserError("model.arguments cannot set num_classes, which comes from the data. Leave it out.")
 
 
 @dataclass(frozen=True)
@@ -110,14 +119,31 @@ class OptimizerConfig:
     weight_decay: float
     schedule: str
     warmup: float
+    milestones: list[float] = field(default_factory=lambda: [0.5, 0.75])
+    gamma: float = 0.1
+    clip: float | None = None
+    accumulate: int = 1
+    average: float = 0.0
+    arguments: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        one_of("optimizer.name", self.name, ("sgd", "adamw"))
+        _known_or_own("optimizer.name", self.name, ("sgd", "adamw"))
         at_least("optimizer.lr", self.lr, 0)
         share("optimizer.momentum", self.momentum)
         at_least("optimizer.weight_decay", self.weight_decay, 0)
-        one_of("optimizer.schedule", self.schedule, ("cosine", "constant"))
+        _known_or_own("optimizer.schedule", self.schedule, LR_SCHEDULES)
         share("optimizer.warmup", self.warmup)
+        inside = all(0 < milestone < 1 for milestone in self.milestones)
+        require(inside, "optimizer.milestones", self.milestones, "shares of the training, such as [0.3,0.6,0.8]")
+        require(0 < self.gamma <= 1, "optimizer.gamma", self.gamma, "above 0 and at most 1")
+        for key in ("milestones", "gamma"):
+            if self.schedule != "step" and getattr(self, key) != later_keys()[f"optimizer.{key}"]:
+                raise UserError(f"optimizer.{key} has no effect on {self.schedule}. Add optimizer.schedule=step.")
+        require(self.clip is None or 0 < self.clip < math.inf, "optimizer.clip", self.clip, "above 0, or null")
+        at_least("optimizer.accumulate", self.accumulate, 1)
+        share("optimizer.average", self.average)
+        if twice := sorted({"lr", "weight_decay", "momentum"} & set(self.arguments)):
+            raise UserError(f"optimizer.arguments cannot set {twice[0]}. Write optimizer.{twice[0]}=... instead.")
 
 
 @dataclass(frozen=True)
@@ -141,11 +167,19 @@ class Config:
     twin_steps: int
     strict: bool
     output: str
+    loss: str | None = None
+    loss_arguments: dict[str, Any] = field(default_factory=dict)
+    audit: bool = True
 
     def __post_init__(self) -> None:
-        at_least("epochs", self.epochs, 0)
-        at_least("batch_size", self.batch_size, 2)
-        at_least("twin_steps", self.twin_steps, 0)
+        between("epochs", self.epochs, 0, 1_000_000)
+        between("batch_size", self.batch_size, 2, 1_000_000)
+        between("twin_steps", self.twin_steps, 0, MOST_REPEATS)
+        between("The number of seeds", len(self.seeds), 0, MOST_REPEATS)
+        if self.loss_arguments and self.loss is None:
+            raise UserError("loss_arguments has no effect without a loss of your own. Add loss=my_file.py:name.")
+        if self.cuda_graphs and self.optimizer.accumulate > 1:
+            raise UserError("CUDA graphs overwrite the gradients that optimizer.accumulate adds up. Use compile=true.")
         share("label_smoothing", self.label_smoothing)
         distinct = len(set(self.seeds)) == len(self.seeds) > 0
         in_range = all(0 <= seed < 2**63 for seed in self.seeds)
@@ -170,12 +204,18 @@ class Config:
                 f"epochs=0 takes no step, and mask.{found[0]}={getattr(mask, found[0])} needs some. "
                 "Raise epochs, or choose a mask that is fixed from the start and has no teacher."
             )
+        if mask.conv is not None and mask.quadratic:
+            raise UserError("mask.conv and mask.quadratic both say how a layer computes. Give only one of them.")
         plain = mask.schedule == "fixed" and not (mask.start or mask.transform or mask.quadratic)
         if self.reference and not (plain and mask.removes_weights):
             raise UserError(
                 "reference=true needs a mask that is fixed from the first step, on ordinary convolutions: "
                 "torch.nn.utils.prune does no more. Choose such a mask, or drop reference=true."
             )
+
+
+def _known_or_own(key: str, name: str, known: tuple[str, ...]) -> None:
+    require(name in known or is_own(name), key, name, f"one of {', '.join(known)}, or your own as my_file.py:name")
 
 
 def config_fields(schema: Any = Config, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from maskconv.config.names import is_own, source_hash
 from maskconv.data import Dataset
 from maskconv.runs.identity import Run
 from maskconv.utils.errors import UserError
@@ -37,6 +38,13 @@ def describe_network(run: Run, dataset: Dataset) -> dict[str, Any]:
         "classes": tuple(dataset.classes),
         "layers": None if run.arm == "stock" else layers,
     }
+
+
+def describe_parts(run: Run) -> dict[str, Any]:
+    """What more it takes to build a network or a convolution of the user's own again."""
+    model, conv = run.config.model, run.config.mask.conv if run.arm == "masked" else None
+    sources = {name: source_hash(name) for name in (model.name, conv) if name is not None and is_own(name)}
+    return {"arguments": model.arguments, "conv": conv, "sources": sources}
 
 
 def save_checkpoint(folder: Path, contents: dict[str, Any]) -> None:

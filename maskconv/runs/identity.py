@@ -4,24 +4,28 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, is_dataclass, replace
-from operator import attrgetter
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import filelock
 import yaml
 
-from maskconv.config.schema import Config, config_fields, later_keys
+from maskconv.config.names import is_own, source_hash
+from maskconv.config.presets import departures, settings_of
+from maskconv.config.schema import Config, later_keys
 from maskconv.data import Dataset
 from maskconv.machine.hardware import Hardware
 from maskconv.models import resolve_weights
+from maskconv.runs.folders import find_folder, short_name
 from maskconv.runs.results import RESULT_FILE, Arm, RunResult, load_result, settings_in
 from maskconv.utils.errors import UserError
 from maskconv.utils.files import write_text
 
 CONFIG_FILE = "config.yaml"
+_SOURCES_FILE = ".sources"
 
 # Keys that say where things are, which arms to train or how to judge them. Any other key is part of a run's
 # identity, so a new key that is forgotten here costs a baseline's reuse and never gives a wrong one.
@@ -29,6 +33,7 @@ _NOT_IN_RECIPE = {
     "seeds",
     "baseline",
     "reference",
+    "audit",
     "twin_steps",
     "strict",
     "output",
@@ -37,6 +42,12 @@ _NOT_IN_RECIPE = {
     "kernel",
 }
 _NOT_IN_TREATMENT = {"mask.name", "mask.tolerance", "mask.path"}
+# Keys that may name the user's code. The first release took the first four, and did not hash their source.
+_RELEASED_CODE = ("mask.score", "mask.budget", "mask.pattern", "mask.schedule")
+_CODE = (
+    *_RELEASED_CODE,
+    *("mask.conv", "model.name", "data.name", "augment.transform", "optimizer.name", "optimizer.schedule", "loss"),
+)
 
 
 @dataclass(frozen=True)
@@ -60,18 +71,49 @@ class Run:
     @property
     def folder(self) -> Path:
         """Readable, and with a hash of all that affects the run, so that a changed config gets another folder."""
-        identity = json.dumps([self.arm, settings_in(self.recipe), self.treatment], sort_keys=True)
+        output = Path(self.config.output).expanduser()
+        return self._released_folder() or find_folder(output, self._stem, self._overrides, self._hash(self.treatment))
+
+    def pin_sources(self) -> None:
+        """Tie a folder of the first release to the code that it is first used with, so that an edit leaves it."""
+        if (folder := self._released_folder()) is not None and not (folder / _SOURCES_FILE).exists():
+            with suppress(OSError):  # a finished run may be read-only
+                write_text(folder / _SOURCES_FILE, self._hash(self.treatment))
+
+    def _released_folder(self) -> Path | None:
+        sources = {f"{key}_source" for key in _RELEASED_CODE}
+        if sources.isdisjoint(self.treatment):
+            return None
+        digest = self._hash({key: value for key, value in self.treatment.items() if key not in sources})
+        folder = Path(self.config.output).expanduser() / f"{self._stem}-{digest}"
+        pin = folder / _SOURCES_FILE
+        fits = pin.read_bytes() == self._hash(self.treatment).encode() if pin.exists() else folder.is_dir()
+        return folder if fits else None
+
+    def _hash(self, treatment: dict[str, Any]) -> str:
+        identity = json.dumps([self.arm, settings_in(self.recipe), treatment], sort_keys=True)
+        return hashlib.sha256(identity.encode()).hexdigest()[:8]
+
+    @property
+    def _stem(self) -> str:
         mask = self.mask + ("-reference" if self.arm == "reference" else "")
-        name = re.sub(r"[^\w.-]+", "_", f"{self.config.data.name}-{self.config.model.name}-{mask}"[:120])
-        digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
-        return Path(self.config.output).expanduser() / f"{name}-seed{self.seed}-{digest}"
+        name = f"{short_name(self.config.data.name)}-{short_name(self.config.model.name)}-{mask}"
+        return re.sub(r"[^\w.-]+", "_", name[:120]) + f"-seed{self.seed}"
+
+    @cached_property
+    def _overrides(self) -> dict[str, Any]:
+        keys = {key for key in settings_of(self.config) if key not in _NOT_IN_RECIPE and not key.startswith("mask.")}
+        if self.arm != "stock":
+            keys |= {key for key in settings_of(self.config) if key.startswith("mask.")} | {*self.treatment}
+        return departures(self.config, keys - {"mask.name", "mask.tolerance", "model.name", "data.name"})
 
     def load_result(self) -> RunResult | None:
         path = self.folder / RESULT_FILE
         if not path.exists():
             return None
         result = load_result(path)
-        return replace(result, recipe=self.recipe | result.recipe)  # an older one does not describe its test set
+        # An older one describes neither its test set nor its sources.
+        return replace(result, recipe=self.recipe | result.recipe, treatment=self.treatment | result.treatment)
 
     def save_config(self) -> None:
         """The resolved configuration, narrowed to this run."""
@@ -83,15 +125,16 @@ class Run:
     @contextmanager
     def claim(self) -> Iterator[bool]:
         """Whether this process now has the folder to itself. The system frees the lock if the process dies."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.folder / ".lock")
+        folder = self.folder
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / ".lock")
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
             yield False
             return
         try:
-            for leftover in self.folder.glob(".*.partial-*"):
+            for leftover in folder.glob(".*.partial-*"):
                 leftover.unlink()
             yield True
         finally:
@@ -126,7 +169,9 @@ def plan_runs(config: Config, dataset: Dataset, hardware: Hardware, processes: i
 
 def _settings(config: Config) -> dict[str, Any]:
     """The values by dotted key, without unset mask keys, and without later keys that leave the run as it was."""
-    values = {key: attrgetter(key)(config) for key, item in config_fields() if not is_dataclass(item.type)}
+    values = settings_of(config)
+    sources = {f"{key}_source": source_hash(values[key]) for key in _CODE if is_own(values[key])}
+    values |= {key: digest for key, digest in sources.items() if digest is not None}
     neutral = {key: None for key in values if key.startswith("mask.")} | later_keys()
     return {key: value for key, value in values.items() if key not in neutral or value != neutral[key]}
 

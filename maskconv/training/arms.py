@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,10 +13,11 @@ from torch import Tensor, nn
 from torch.nn.utils import prune as torch_prune
 
 import maskconv
+from maskconv.config.names import check_call, is_own, resolve_callable
 from maskconv.config.schema import OPTIONAL_KEYS, Config, MaskConfig
 from maskconv.conv import masked_layers
-from maskconv.data import Dataset, Split
-from maskconv.data.batches import Batches
+from maskconv.data import Dataset
+from maskconv.data.batches import Batch, Batches
 from maskconv.machine.hardware import Hardware
 from maskconv.machine.world import World
 from maskconv.masks import check_method
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 COMPRESSED_FILE = "compressed.pt"
 _COMPRESSION_IMAGES = 2048
+_OWN_KEYS = ("score", "budget", "pattern", "schedule", "conv")
 
 
 @dataclass(frozen=True)
@@ -57,16 +58,17 @@ def starting_model(run: Run, session: Session) -> nn.Module:
     """The stock model that every arm of this seed starts from."""
     torch.manual_seed(run.seed)
     config, hardware = run.config.model, session.hardware
-    model = build_model(config.name, len(session.dataset.classes), config.stem, config.weights)
+    classes = len(session.dataset.classes)
+    model = build_model(config.name, classes, config.stem, config.weights, config.arguments, run_code=True)
     scale_residual_branches(model, config)
-    _check_fit(model, run.config)
+    _check_fit(model, run.config, classes)
     return model.to(hardware.device, memory_format=hardware.memory_format)  # type: ignore[call-overload]
 
 
 def build_learner(run: Run, session: Session) -> Learner:
     model = starting_model(run, session)
     if run.arm == "masked":
-        with _blame(run.config.mask):
+        with blame(run.config.mask):
             return _masked_learner(model, run, session)
     if run.arm == "reference":
         treatment = run.treatment | {"kernel": run.config.kernel}
@@ -79,10 +81,17 @@ def build_learner(run: Run, session: Session) -> Learner:
 
 
 def convert_layers(
-    model: nn.Module, exclude: list[str], linear: bool, transform: str | None, quadratic: list[str], kernel: str
+    model: nn.Module,
+    exclude: list[str],
+    linear: bool,
+    transform: str | None,
+    quadratic: list[str],
+    kernel: str,
+    conv: Any = None,
 ) -> None:
     """Give `model` the layers of a masked arm, as yet without masks."""
-    maskconv.convert(model, exclude, linear=linear, kernel=kernel, weight_transform=_weight_transform(transform))
+    options = {"linear": linear, "kernel": kernel, "conv": conv, "weight_transform": _weight_transform(transform)}
+    maskconv.convert(model, exclude, **options)
     if not masked_layers(model):
         raise ValueError("mask.exclude leaves no layer to mask. Exclude fewer, or use mask=stock.")
     convolutions = {name: module for name, module in model.named_modules() if isinstance(module, nn.Conv2d)}
@@ -92,29 +101,53 @@ def convert_layers(
         model.set_submodule(name, maskconv.QuadraticConv2d.from_conv(convolutions[name]))
 
 
+def convert_for(model: nn.Module, config: Config) -> None:
+    mask = config.mask
+    conv = None if mask.conv is None else resolve_callable("mask.conv", mask.conv)
+    convert_layers(model, mask.exclude, mask.linear, mask.transform, mask.quadratic, config.kernel, conv)
+
+
 def check_mask(config: MaskConfig) -> None:
     """Refuse unknown names and impossible combinations without building a model."""
-    with _blame(config):
-        check_method(config.sparsity, **_method(config), schedule=_resolve(config.schedule))
+    with blame(config):
+        check_method(config.sparsity, **_method(config), schedule=_resolve(config, "schedule"))
+    if config.conv is not None:
+        resolve_callable("mask.conv", config.conv)
+
+
+def check_logits(logits: Any, images: Tensor, classes: int, name: str) -> None:
+    if not isinstance(logits, Tensor) or logits.shape != (len(images), classes) or not logits.is_floating_point():
+        found = (
+            f"{logits.dtype} of shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
+        )
+        raise UserError(
+            f"model.name={name} must return floating-point logits of shape {(len(images), classes)} for {len(images)} "
+            f"images in {classes} classes, not {found}. Its last layer needs num_classes outputs."
+        )
 
 
 @torch.no_grad()
-def _check_fit(model: nn.Module, config: Config) -> None:
-    """Pass one image through `model`, in eval mode so that nothing changes and no random number is drawn."""
+def _check_fit(model: nn.Module, config: Config, classes: int) -> None:
+    """Pass two images through `model`, in eval mode so that nothing changes and no random number is drawn."""
     key, side = ("resize", config.data.resize) if config.data.resize else ("image_size", config.data.image_size)
+    images, name = torch.zeros(2, 3, side, side), config.model.name
+    check_call(f"The forward of model.name={name}", model.forward, "images")
     try:
-        model.eval()(torch.zeros(1, 3, side, side))
+        logits = model.eval()(images)
     except (RuntimeError, AssertionError) as error:  # vision transformers assert their size
         raise UserError(
-            f"{config.model.name} cannot take images of data.{key}={side} pixels: {first_line(error)}\n"
+            f"{name} cannot take images of data.{key}={side} pixels: {first_line(error)}\n"
             "Set data.resize to a size that suits it (224 for most ImageNet networks), or choose another model."
         ) from error
+    check_logits(logits, images, classes, name)
+    if not list(model.parameters()):
+        raise UserError(f"model.name={name} has no parameters. Keep layers in nn.ModuleList, not in a plain list.")
     model.train()
 
 
 def _masked_learner(model: nn.Module, run: Run, session: Session) -> Learner:
     config, batches = run.config.mask, session.batches
-    convert_layers(model, config.exclude, config.linear, config.transform, config.quadratic, run.config.kernel)
+    convert_for(model, run.config)
     optimizer = build_optimizer(model, run.config.optimizer)
     if config.transform in ("binary", "binary_scaled"):
         maskconv.clip_weights(model, optimizer)
@@ -125,12 +158,12 @@ def _masked_learner(model: nn.Module, run: Run, session: Session) -> Learner:
     if config.compress or config.path is not None or not config.removes_weights:
         return Learner(model, optimizer)
     schedule = maskconv.make_schedule(
-        _resolve(config.schedule),
+        _resolve(config, "schedule"),
         model,
         optimizer,
         sparsity=config.sparsity,
         steps=max(1, run.config.epochs * batches.per_epoch),  # with epochs=0, only its first masks are used
-        batches=[batches.train(run.seed, step) for step in range(config.score_batches)],
+        batches=_FirstBatches(batches, run.seed, config.score_batches),
         generator=torch.Generator().manual_seed(run.seed),
         # Second-order weights start at zero, where any score would remove them all.
         exclude=[f"{name}.quadratic" for name in config.quadratic],
@@ -140,36 +173,41 @@ def _masked_learner(model: nn.Module, run: Run, session: Session) -> Learner:
     return Learner(model, optimizer, schedule)
 
 
+@dataclass(frozen=True)
+class _FirstBatches:
+    """Made when a score asks for them, so that they take no memory, and no time if none does."""
+
+    batches: Batches
+    seed: int
+    count: int
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self.batches.train(self.seed, step) for step in range(self.count))
+
+
 def _compressed_state(run: Run, session: Session) -> dict[str, Tensor]:
     """The weights and masks that a masked run starts from. They take minutes to find, so its folder keeps them."""
-    config, path, train = run.config.mask, run.folder / COMPRESSED_FILE, session.dataset.train
+    config, path = run.config.mask, run.folder / COMPRESSED_FILE
     if not path.exists():
-        chosen = torch.randperm(len(train), generator=torch.Generator().manual_seed(run.seed))[:_COMPRESSION_IMAGES]
-        sample = Split(train.images[chosen], train.labels[chosen])
-        # Served as a test set, the sample is not augmented, and not shared out among the processes.
-        batches = Batches(replace(session.dataset, train=sample, test=sample), run.config, session.hardware, World())
+        count = min(_COMPRESSION_IMAGES, len(session.dataset.train))
         model = starting_model(run, session)
-        options = {"pattern": _resolve(config.pattern), "exclude": config.exclude, "linear": config.linear}
-        log.info("  Compressing on up to %d training images.", len(sample))
-        with _blame(config):  # here, as the other processes are told only of a UserError
-            maskconv.compress(model, batches.test(), config.sparsity, **options)
+        options = {"pattern": _resolve(config, "pattern"), "exclude": config.exclude, "linear": config.linear}
+        log.info("  Compressing on up to %d training images.", count)
+        with blame(config):  # here, as the other processes are told only of a UserError
+            maskconv.compress(model, session.batches.sample(run.seed, count), config.sparsity, **options)
         save_tensors(path, {"format_version": FORMAT_VERSION, "model": model.state_dict()})
     return read_checkpoint(path)["model"]
 
 
 def _method(config: MaskConfig) -> dict[str, Any]:
-    budget = config.layers or _resolve(config.budget)
-    return {"score": _resolve(config.score), "budget": budget, "pattern": _resolve(config.pattern)}
+    budget = config.layers or _resolve(config, "budget")
+    return {"score": _resolve(config, "score"), "budget": budget, "pattern": _resolve(config, "pattern")}
 
 
-def _resolve(name: str) -> Any:
-    """A registered name as it is, or the object that `package.module:name` names. `2:4` is a registered name."""
-    if ":" not in name or name[0].isdigit():
-        return name
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"Cannot import {name!r}: {error}. Write package.module:name, on PYTHONPATH.") from error
+def _resolve(config: MaskConfig, key: str) -> Any:
+    """A registered name as it is, or the user's own object."""
+    name = getattr(config, key)
+    return resolve_callable(f"mask.{key}", name) if is_own(name) else name
 
 
 def _weight_transform(name: str | None) -> maskconv.WeightTransform | None:
@@ -181,7 +219,7 @@ def _weight_transform(name: str | None) -> maskconv.WeightTransform | None:
 
 
 @contextmanager
-def _blame(config: MaskConfig) -> Iterator[None]:
+def blame(config: MaskConfig) -> Iterator[None]:
     """Show the library's refusal of a mask as the configuration error that it is here."""
     try:
         yield
@@ -192,4 +230,5 @@ def _blame(config: MaskConfig) -> Iterator[None]:
             known = {name for taker in takers for name in inspect.signature(taker).parameters}
             if stray := [key for key in OPTIONAL_KEYS if key not in known and getattr(config, key) is not None]:
                 reason = f"the {config.schedule} schedule takes no mask.{stray[0]}. Unset it, or change mask.schedule."
-        raise UserError(f"mask={config.name}: {reason}") from error
+        own = [f" mask.{key}={name}" for key in _OWN_KEYS if is_own(name := getattr(config, key))]
+        raise UserError(f"mask={config.name}{''.join(own)}: {reason}") from error

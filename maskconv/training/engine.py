@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,14 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from maskconv.config.names import is_own
 from maskconv.config.schema import Config
 from maskconv.data.batches import Batch
 from maskconv.machine.hardware import Hardware
 from maskconv.machine.world import World
 from maskconv.training.arms import Learner
+from maskconv.training.averaging import Average
 from maskconv.training.distillation import Teacher
+from maskconv.training.losses import build_loss
 from maskconv.training.narrow import NarrowLearner, masks_are_final, narrow
-from maskconv.training.optimizers import learning_rate
+from maskconv.training.optimizers import LR_SCALE, learning_rates
 from maskconv.utils.private import _BatchNorm
 
 # torch 2.13 renamed this argument.
@@ -41,9 +45,13 @@ class Engine:
     ) -> None:
         self._learner, self.schedule, self._teacher = learner, learner.schedule, teacher
         self.total_steps = steps if self.schedule is None or not steps else self.schedule.total_steps
-        self._config, self._steps, self._hardware, self._world = config, steps, hardware, world
+        self._config, self._hardware, self._world = config, hardware, world
+        self._rate, self._loss = learning_rates(config.optimizer, steps), build_loss(config, hardware.device)
+        self._average = Average(learner.model, config.optimizer.average) if config.optimizer.average else None
         self._scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.dtype == torch.float16)
-        self._may_narrow = config.kernel == "auto"
+        # Narrowing knows the state of our optimizers alone, and an average needs the full model at every step.
+        self._can_narrow = config.kernel == "auto" and not is_own(config.optimizer.name) and self._average is None
+        self._may_narrow = self._can_narrow
         self._train_with(learner)
 
     @property
@@ -53,6 +61,11 @@ class Engine:
             self._active.write_back()
         return self._learner.model
 
+    @property
+    def final_model(self) -> nn.Module:
+        """The model that is evaluated and that the run gives: the average if there is one."""
+        return self.model if self._average is None else self._average.model
+
     def show_gradients(self) -> None:
         """Make sure that the weights of the learner's model hold the last step's gradients."""
         if isinstance(self._active, NarrowLearner):
@@ -61,10 +74,12 @@ class Engine:
     def _train_with(self, learner: Learner | NarrowLearner) -> None:
         self._active, self.optimizer = learner, learner.optimizer
         self._forward: Any = learner.model
+        self._unsynced: Any = nullcontext
         if self._world.size > 1:
             # Masks are made equal on all ranks, and running statistics are averaged when they are needed.
-            unsynced: dict[str, Any] = {_SYNC_BUFFERS: False}
-            self._forward = DistributedDataParallel(learner.model, **unsynced)
+            options: dict[str, Any] = {_SYNC_BUFFERS: False, "find_unused_parameters": is_own(self._config.model.name)}
+            self._forward = DistributedDataParallel(self._forward, **options)
+            self._unsynced = self._forward.no_sync
         if self._config.compile or self._config.cuda_graphs:
             # Earlier runs' graphs hold memory, and count towards the limit at which torch stops compiling.
             torch.compiler.reset()
@@ -77,19 +92,39 @@ class Engine:
             self._may_narrow = False
             if (smaller := narrow(self._learner, images, self._config.optimizer)) is not None:
                 self._train_with(smaller)
-        clock = step if self.schedule is None else self.schedule.clock
+        rate = self._rate(step if self.schedule is None else self.schedule.clock)
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(self._config.optimizer, clock, self._steps)
+            group["lr"] = rate * group.get(LR_SCALE, 1)
         self.optimizer.zero_grad()
-        with self._hardware.autocast():
-            logits = self._forward(images)
-            loss = F.cross_entropy(logits, labels, label_smoothing=self._config.label_smoothing)
-            objective = loss if self._teacher is None else self._teacher.blend(loss, logits, images)
-        self._scaler.scale(objective).backward()
+        figures = self._accumulate(images, labels)
+        if (clip := self._config.optimizer.clip) is not None:
+            self._scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self._active.model.parameters(), clip)
         self._scaler.step(self.optimizer)
         self._scaler.update()
         if self.schedule is not None:
             self.schedule.step()
+        if self._average is not None:
+            self._average.update(step)
+        return figures
+
+    def _accumulate(self, images: Tensor, labels: Tensor) -> Tensor:
+        """The batch in `optimizer.accumulate` passes. Processes exchange gradients after the last alone."""
+        if (passes := self._config.optimizer.accumulate) == 1:
+            return self._backward(images, labels)
+        figures = []
+        for number, (part, targets) in enumerate(zip(*(x.tensor_split(passes) for x in (images, labels)), strict=True)):
+            share = len(part) / len(images)
+            with self._unsynced() if number < passes - 1 else nullcontext():
+                figures.append(share * self._backward(part, targets, share))
+        return torch.stack(figures).sum(0)
+
+    def _backward(self, images: Tensor, labels: Tensor, share: float = 1) -> Tensor:
+        with self._hardware.autocast():
+            logits = self._forward(images)
+            loss = self._loss(logits, labels)
+            objective = loss if self._teacher is None else self._teacher.blend(loss, logits, images)
+        self._scaler.scale(objective if share == 1 else share * objective).backward()
         classes = labels.argmax(1) if labels.is_floating_point() else labels  # a mixed image counts as its larger part
         return torch.stack([loss.detach().float(), 100 * (logits.argmax(1) == classes).float().mean()])
 
@@ -98,7 +133,7 @@ class Engine:
         """Loss, top-1 and top-5 in percent, over the batches of all processes."""
         loss = torch.zeros((), device=self._hardware.device)
         counts = torch.zeros(3, dtype=torch.int64, device=self._hardware.device)
-        model = self._active.model.eval()
+        model = (self._average or self._active).model.eval()
         for images, labels in batches:
             with self._hardware.autocast():
                 logits = model(images).float()
@@ -113,7 +148,8 @@ class Engine:
     def average_statistics(self) -> None:
         """Give every process the mean of all processes' batch-norm statistics."""
         if self._world.size > 1:
-            for module in self._active.model.modules():
+            holders = [holder for holder in (self._active, self._average) if holder is not None]
+            for module in (module for holder in holders for module in holder.model.modules()):
                 if isinstance(module, _BatchNorm):
                     for statistic in (module.running_mean, module.running_var):
                         if statistic is not None:
@@ -121,7 +157,10 @@ class Engine:
 
     def weights_are_finite(self) -> bool:
         """Those of the full model, which this brings up to date."""
-        return bool(torch.stack([values.isfinite().all() for values in self.model.state_dict().values()]).all())
+        # Buffers of the user's own may hold infinities by design, as an attention mask does.
+        norms = (module for module in self.model.modules() if isinstance(module, _BatchNorm))
+        tensors = [*self._learner.model.parameters(), *(values for norm in norms for values in norm.buffers())]
+        return bool(torch.stack([values.isfinite().all() for values in tensors]).all())
 
     def state_dict(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self._parts().items()}
@@ -129,11 +168,11 @@ class Engine:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
-        self._may_narrow = self._config.kernel == "auto"
+        self._may_narrow = self._can_narrow
         if self._active is not self._learner:
             self._train_with(self._learner)
 
     def _parts(self) -> dict[str, Any]:
-        model, optimizer = self.model, self._learner.optimizer
-        parts = {"model": model, "optimizer": optimizer, "scaler": self._scaler, "schedule": self.schedule}
+        models = {"unaveraged": self._average and self.model, "model": self.final_model}
+        parts = models | {"optimizer": self._learner.optimizer, "scaler": self._scaler, "schedule": self.schedule}
         return {name: part for name, part in parts.items() if part is not None}

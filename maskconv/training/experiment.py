@@ -1,36 +1,37 @@
 """One command: the checks that come first, then each arm of each seed."""
 
+import bisect
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, closing, contextmanager
 
 import torch
 
-import maskconv
+from maskconv.config.names import is_own, resolve_callable
 from maskconv.config.schema import Config
-from maskconv.data import load_dataset
+from maskconv.config.sources import forget_edited, own_traceback
+from maskconv.data import load_data
 from maskconv.data.batches import Batches
 from maskconv.machine.hardware import Hardware, choose_hardware
 from maskconv.machine.world import World, join_world, local_rank
-from maskconv.models import check_model
-from maskconv.runs.checkpoints import has_checkpoint
+from maskconv.models import check_model, has_stems
 from maskconv.runs.identity import Run, plan_runs
-from maskconv.runs.results import RunResult
-from maskconv.training.arms import Session, build_learner, check_mask, starting_model
+from maskconv.runs.results import RESULT_FILE, RunResult
+from maskconv.training.arms import Session, check_mask
 from maskconv.training.distillation import check_teachers, teacher_of
 from maskconv.training.loop import Training
+from maskconv.training.losses import build_loss
+from maskconv.training.optimizers import learning_rates
+from maskconv.training.rehearsal import rehearse
 from maskconv.training.reporting.console import show_log
 from maskconv.training.reporting.forecast import announce_cpu_time
 from maskconv.training.reporting.monitor import Outlook
-from maskconv.utils.errors import CheckFailed, UserError, first_line
+from maskconv.utils.errors import UserError, first_line
 from maskconv.utils.private import compiler_failure
 
 log = logging.getLogger(__name__)
 
-# A few images show a fault as well as many, and this many still take the fast kernels.
-_TWIN_BATCH = 16
 # Only CUDA's allocator has an exception of its own.
 _OUT_OF_MEMORY = ("out of memory", "DefaultCPUAllocator")
 
@@ -40,29 +41,46 @@ def train_arms(config: Config) -> list[RunResult]:
     world = join_world(hardware.device)
     with show_log(world.leads), _explain_machine_limits():
         session = open_session(config, hardware, world)
-        runs = plan_runs(config, session.dataset, hardware, world.size)
-        world.from_leader(lambda: check_teachers(runs, session))
-        if masked := next((run for run in runs if run.arm == "masked"), None):
-            _rehearse(masked, session)
-        return _train_all(runs, session)
+        with closing(session.batches):
+            runs = plan_runs(config, session.dataset, hardware, world.size)
+            world.from_leader(lambda: check_teachers(runs, session))
+            rehearse(runs, session)
+            return _train_all(runs, session)
+
+
+def check_names(config: Config) -> None:
+    """Refuse what can be refused without the device, the data or a model."""
+    check_model(config.model.name, config.model.stem, config.model.arguments)
+    check_mask(config.mask)
+    if is_own(config.optimizer.name):
+        resolve_callable("optimizer.name", config.optimizer.name)
+    learning_rates(config.optimizer, steps=1)
+    build_loss(config, torch.device("cpu"))
+    for key, name in (("data.name", config.data.name), ("augment.transform", config.augment.transform)):
+        if name is not None and is_own(name):
+            resolve_callable(key, name)
 
 
 def open_session(config: Config, hardware: Hardware, world: World) -> Session:
     """Check the names in `config`, then load its data onto the device."""
-    check_model(config.model.name, config.model.stem)
-    check_mask(config.mask)
+    forget_edited()
+    check_names(config)
+    if not has_stems(config.model.name) and not is_own(config.model.name) and config.model.stem == "cifar":
+        log.info("%s keeps timm's stem, which is made for large images: consider data.resize.", config.model.name)
     if config.cuda_graphs and hardware.device.type != "cuda":
         raise UserError(f"cuda_graphs=true needs a GPU, and the device is {hardware.device}. Use compile=true.")
     announce_cpu_time(config, hardware, world.size)
-    data = config.data
-    limits = {"train_limit": data.train_limit, "test_limit": data.test_limit}
-    dataset = load_dataset(data.name, data.root, image_size=data.image_size, **limits)
+    dataset = load_data(config)
+    held = "" if dataset.validation is None else f", {len(dataset.validation)} validation"
     log.info(
-        "%s%s: %d training and %d test images in %d classes. Device: %s.",
+        "%s%s: %d training%s and %d test images in %d classes. Device: %s.",
         *(dataset.name, " (generated images)" if dataset.generated else ""),
-        *(len(dataset.train.labels), len(dataset.test.labels), len(dataset.classes), hardware),
+        *(len(dataset.train), held, len(dataset.test), len(dataset.classes), hardware),
     )
-    return Session(dataset, Batches(dataset, config, hardware, world), hardware, world)
+    batches = Batches(dataset, config, hardware, world)
+    if (passes := config.optimizer.accumulate) > (most := batches.size // world.size // 2):
+        raise UserError(f"optimizer.accumulate={passes} leaves a pass under two images. Here it can be up to {most}.")
+    return Session(dataset, batches, hardware, world)
 
 
 @contextmanager
@@ -76,48 +94,29 @@ def _explain_machine_limits() -> Iterator[None]:
         if not isinstance(error, torch.OutOfMemoryError) and not any(text in str(error) for text in _OUT_OF_MEMORY):
             raise
         raise UserError(
-            "The device is out of memory. Stop other jobs on it, or lower batch_size, data.resize or data.train_limit."
+            "The device is out of memory. Stop other jobs on it, raise optimizer.accumulate, "
+            "or lower batch_size, data.resize or data.train_limit."
         ) from error
-
-
-def _rehearse(run: Run, session: Session) -> None:
-    """Make the masks and run the twin before the baseline trains, so that a fault costs seconds and not hours."""
-    if session.world.from_leader(lambda: has_checkpoint(run.folder) or run.load_result() is not None):
-        return
-    # Compressing takes minutes. Magnitude masks of the same pattern meet the same mistakes and the same kernels.
-    run = replace(run, config=replace(run.config, mask=replace(run.config.mask, compress=False)))
-    candidate = build_learner(run, session).model
-    if run.config.mask.quadratic:
-        log.info("No twin check: torch has no quadratic layer to compare with.")
-    elif run.config.twin_steps:
-        batches = [session.batches.train(run.seed, step) for step in range(run.config.twin_steps)]
-        batches = [(images[:_TWIN_BATCH], labels[:_TWIN_BATCH]) for images, labels in batches]
-
-        def check() -> None:
-            reference = starting_model(run, session)
-            report = maskconv.twin(reference, candidate, batches, autocast=session.hardware.autocast_dtype)
-            if not report.ok:
-                raise CheckFailed(f"{report}\nNothing was trained. To train all the same, add twin_steps=0.")
-
-        session.world.from_leader(check)
-        log.info("Twin check: the masked model follows the stock one for %d steps.", len(batches))
 
 
 def _train_all(runs: list[Run], session: Session) -> list[RunResult]:
     """Take the runs in order. One that another launch is training is left to it, and its result is used."""
     results: dict[int, RunResult] = {}
+    baselines: dict[int, RunResult] = {}
     announced: set[int] = set()
+    unfinished = [index for index, run in enumerate(runs) if not (run.folder / RESULT_FILE).exists()]
     while pending := [index for index in range(len(runs)) if index not in results]:
         for index in pending:
             run = runs[index]
-            baselines = (result for result in results.values() if result.arm == "stock" and result.seed == run.seed)
-            if (baseline := next(baselines, None)) is None and run.config.baseline and teacher_of(run) == "baseline":
+            if (baseline := baselines.get(run.seed)) is None and run.config.baseline and teacher_of(run) == "baseline":
                 continue  # another launch is still training the teacher
             if run.arm == "reference" and run.config.mask.compress and index - 1 not in results:
                 continue  # another launch has the masked run, whose compressed weights this one starts from
-            later = sum(other.load_result() is None for other in runs[index + 1 :])
+            later = len(unfinished) - bisect.bisect(unfinished, index)
             if (result := _train_if_free(run, session, Outlook(baseline, later))) is not None:
                 results[index] = result
+                if run.arm == "stock":
+                    baselines[run.seed] = result
             elif index not in announced:
                 announced.add(index)
                 log.info("%s: another launch is training it in %s. Its result will be used.", run.label, run.folder)
@@ -130,6 +129,7 @@ def _train_if_free(run: Run, session: Session, outlook: Outlook) -> RunResult | 
     world = session.world
     try:
         with ExitStack() as stack:
+            world.from_leader(run.pin_sources)
             # A finished run is only read, so it needs no lock and may be read-only.
             if (finished := world.from_leader(run.load_result)) is None:
                 if not world.from_leader(lambda: stack.enter_context(run.claim())):
@@ -141,6 +141,8 @@ def _train_if_free(run: Run, session: Session, outlook: Outlook) -> RunResult | 
             log.info("%s: %s in %s", run.label, "training" if run.config.epochs else "evaluating", run.folder)
             return Training(run, session, outlook).train()
     except OSError as error:
+        if own_traceback(error) is not None:
+            raise
         raise UserError(
             f"Cannot write to {run.folder}: {error.strerror or error}. Choose another output, or free some space "
             "or fix the permissions; the same command then resumes from the last checkpoint."

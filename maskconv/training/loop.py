@@ -18,6 +18,7 @@ from maskconv.data.batches import derive_seed
 from maskconv.machine.interrupts import deferred_interrupts
 from maskconv.runs.checkpoints import (
     describe_network,
+    describe_parts,
     drop_previous_checkpoint,
     load_latest_checkpoint,
     save_checkpoint,
@@ -27,7 +28,7 @@ from maskconv.runs.results import EpochRecord, RunResult
 from maskconv.training.arms import Session, build_learner
 from maskconv.training.distillation import load_teacher
 from maskconv.training.engine import Engine
-from maskconv.training.reporting.layers import count_weights, total_sparsity
+from maskconv.training.reporting.layers import count_macs, count_weights, total_sparsity
 from maskconv.training.reporting.monitor import LeaderMonitor, Monitor, Outlook
 from maskconv.utils.errors import UserError
 
@@ -72,7 +73,7 @@ class Training:
         self._world.from_leader(run.save_config)
         if self._world.leads:
             lengths = progress.step, engine.total_steps, per_epoch
-            self._monitor = LeaderMonitor(run, engine.model, self._outlook, *lengths)
+            self._monitor = LeaderMonitor(run, engine.model, engine.final_model, self._outlook, *lengths)
         # Reading from the device waits for it, so that happens only every few steps.
         read_every = min(50, math.ceil(per_epoch / 4))
         resumed_at = progress.step
@@ -95,7 +96,7 @@ class Training:
                 if (reads or self._world.size == 1) and self._anyone(interrupt.is_set()):
                     self._stop()
             final = self._evaluate_untrained() if not progress.history else progress.history[-1]
-            result = self._world.from_leader(lambda: self._write_result(final["top1"], final["top5"]))
+            result = self._world.from_leader(lambda: self._write_result(final))
         if self._anyone(interrupt.is_set()):
             raise KeyboardInterrupt(f"Interrupted after {run.label}. The same command resumes.")
         return result
@@ -145,7 +146,8 @@ class Training:
         self._settle()
         test_loss, top1, top5 = self._engine.evaluate(self._batches.test())
         training = fmean(progress.losses), fmean(progress.accuracies)
-        record = EpochRecord(len(progress.history) + 1, *training, test_loss, top1, top5, progress.seconds)
+        figures = *training, test_loss, top1, top5, progress.seconds
+        record = EpochRecord(len(progress.history) + 1, *figures, validation_top1=self._validate())
         progress.history.append(asdict(record))
         progress.losses, progress.accuracies, progress.seconds = [], [], 0.0
         # Logged before it is saved: a repeated epoch replaces its points, but a skipped one would have none.
@@ -153,12 +155,17 @@ class Training:
         self._world.from_leader(self._save)
         self._read_at = time.perf_counter()
 
-    def _evaluate_untrained(self) -> dict[str, float]:
+    def _validate(self) -> float | None:
+        if self._session.dataset.validation is None:
+            return None
+        return self._engine.evaluate(self._batches.validation())[1]
+
+    def _evaluate_untrained(self) -> dict[str, Any]:
         """All that a run of no epochs does."""
         test = dict(zip(("loss", "top1", "top5"), self._engine.evaluate(self._batches.test()), strict=True))
-        self._monitor.evaluated(test)
+        self._monitor.evaluated(test, validation := self._validate())
         self._world.from_leader(self._save)
-        return test
+        return test | {"validation_top1": validation}
 
     def _stop(self) -> None:
         self._read_steps()
@@ -186,20 +193,21 @@ class Training:
     def _save(self) -> None:
         network = describe_network(self._run, self._session.dataset)
         contents = {**self._engine.state_dict(), "progress": asdict(self._progress), "network": network}
+        contents |= {"parts": describe_parts(self._run), "preprocessing": asdict(self._batches.preprocessing)}
         save_checkpoint(self._run.folder, contents)
 
-    def _write_result(self, top1: float, top5: float) -> RunResult:
+    def _write_result(self, final: dict[str, Any]) -> RunResult:
         run, dataset = self._run, self._session.dataset
         history = [EpochRecord(**record) for record in self._progress.history]
-        layers = count_weights(self._engine.model)
+        layers = count_weights(self._engine.final_model)
         seconds = sum(record.seconds for record in history)
         packages = {name: importlib.metadata.version(name) for name in ("torch", "torchvision")}
         result = RunResult(
             mask=run.mask,
             seed=run.seed,
             dataset=dataset.name,
-            top1=top1,
-            top5=top5,
+            top1=final["top1"],
+            top5=final["top5"],
             sparsity=total_sparsity(layers),
             epochs=len(history),
             images_per_second=self._progress.step * self._batches.size / seconds if history else 0.0,
@@ -213,6 +221,8 @@ class Training:
             treatment=run.treatment,
             history=history,
             layers=layers,
+            validation_top1=final.get("validation_top1"),
+            macs=count_macs(self._engine.final_model, self._batches.preprocessing.input_size),
         )
         self._monitor.run_done(self._progress.step, result)
         result.save(run.folder)

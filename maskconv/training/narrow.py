@@ -99,6 +99,8 @@ def _has_channel_masks(model: nn.Module) -> bool:
     for layer in masked_layers(model).values():
         if layer.weight_transform is not None or layer.gradient_rule is not None or layer._tied:
             return False
+        if layer.own_conv is not None:
+            return False
         if layer.mask is not None:
             counts = layer.mask.flatten(1).sum(1)
             if ((counts != 0) & (counts != counts.max())).any():

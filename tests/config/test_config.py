@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from maskconv.config.compose import CONF_DIR, compose
+from maskconv.config.compose import CONF_DIR, compose, expand_sweep
 from maskconv.models import check_model
 from maskconv.training.arms import check_mask
 from maskconv.training.experiment import train_arms
@@ -47,7 +47,7 @@ def test_one_value_stands_for_a_list_of_one():
         ("mask.sparsity=50", r"for 50%, write 0\.5"),
         ("mask.sparsity=nan", "mask.sparsity=nan"),
         ("mask.score=size", "size.*magnitude"),
-        ("mask.score=nowhere:score", "Cannot import"),
+        ("mask.score=nowhere:score", "mask.score=nowhere:score.*No module named 'nowhere'"),
         ("mask.exclude=[stem]", "matches no module"),
         ("mask.exclude=[*]", "leaves no layer"),
         ("mask.drop=0.2", "fixed schedule takes no mask.drop"),
@@ -87,6 +87,16 @@ def test_one_value_stands_for_a_list_of_one():
         ("mask.teacher=baseline mask=stock", "untouched baseline"),
         ("mask.teacher=baseline mask.temperature=0", "above 0"),
         ("mask.temperature=2", "no effect without a teacher"),
+        ("mask.score_batches=1000000000", "at most 10,000"),
+        ("twin_steps=1000000000", "at most 10,000"),
+        ("mask.iterations=1000000000", "at most 10,000"),
+        ("mask=lottery_90 mask.rounds=1000000000", "at most 10,000"),
+        ("epochs=1000000000", "at most 1,000,000"),
+        ("optimizer.schedule=linear", "one_cycle, or your own"),
+        ("optimizer.milestones=[0.3]", "Add optimizer.schedule=step"),
+        ("optimizer.schedule=step optimizer.milestones=[30,60]", "shares of the training"),
+        ("optimizer.average=1", "below 1"),
+        ("loss_arguments.gamma=2", "without a loss"),
         ("seeds=[1,1]", "different numbers"),
         ("seeds=[0", "key=value"),
         ("device=gpu", "auto, cpu, mps, cuda"),
@@ -99,6 +109,11 @@ def test_a_mistake_gets_a_line_or_two_before_any_training(configure, tmp_path, o
         train_arms(configure(*override.split()))
     assert len(str(caught.value).splitlines()) <= 2
     assert not (tmp_path / "runs").exists()
+
+
+def test_an_endless_sweep_is_refused_at_once():
+    with pytest.raises(UserError, match="more than 10,000 jobs"):
+        expand_sweep(["seeds=range(0,1000000000)"])
 
 
 def test_the_quoting_that_the_message_asks_for_works():

@@ -77,7 +77,8 @@ def test_released_runs_keep_their_folders(command, folder, tmp_path, monkeypatch
     monkeypatch.setattr(runs, "resolve_weights", lambda *_: "fedcba9876543210")
     (tmp_path / "masks.pt").write_bytes(b"masks")
     path = [f"mask.path={tmp_path / 'masks.pt'}"] if command == "mask=file" else []
-    assert names(compose([*command.split(), *path]))[-1] == folder
+    (tmp_path / folder).mkdir()
+    assert names(compose([*command.split(), *path, f"output={tmp_path}"]))[-1] == folder
 
 
 def test_released_runs_on_several_gpus_keep_their_folders():
@@ -103,3 +104,28 @@ def test_a_later_key_counts_once_it_is_changed():
 def test_chance_is_the_share_of_the_commonest_class():
     recipe = runs.plan_runs(compose([]), DATASET, CPU, 1)[0].recipe
     assert (recipe["data.chance"], recipe["data.test_images"]) == (75, 4)
+
+
+@pytest.mark.parametrize(
+    ("command", "stock", "masked"),
+    [
+        ("mask=gradual_90", "", ""),
+        ("mask=gradual_90 mask.sparsity=0.8 mask.tolerance=2 twin_steps=0", "", "-sparsity_0.8"),
+        ("experiment=small optimizer.lr=0.5 mask.pattern=2:4", "-small-lr_0.5", "-small-pattern_2_4-lr_0.5"),
+        ("experiment=demo", "-demo", "-demo"),
+        ("optimizer=adamw kernel=dense", "-optimizer_adamw", "-optimizer_adamw-kernel_dense"),
+        ("model.arguments={groups:2,norm:a/b}", "-groups_2-norm_a_b", "-groups_2-norm_a_b"),
+    ],
+)
+def test_a_folder_names_the_overrides_that_affect_its_run(command, stock, masked):
+    assert [name.partition("-seed0")[2][:-9] for name in names(compose(command.split()))] == [stock, masked]
+
+
+def test_a_folder_is_found_whatever_overrides_it_names_and_its_name_fits(tmp_path):
+    arguments = ",".join(f"argument{number}:{number}" for number in range(40))
+    config = compose([f"model.arguments={{{arguments}}}", f"output={tmp_path}"])
+    name = names(config)[0]
+    assert len(name.encode()) < 255
+    renamed = tmp_path / f"cifar100-resnet50-stock-seed0-other-{name[-8:]}"
+    renamed.mkdir()
+    assert names(config)[0] == renamed.name

@@ -1,5 +1,6 @@
 """The step and the evaluation, on the CPU, on the meta device and on CUDA."""
 
+import copy
 import warnings
 
 import pytest
@@ -133,3 +134,42 @@ def test_compiled_training_follows_eager_training(configure, option):
     common = ("device=cuda", "precision=float32", "baseline=false", "optimizer.lr=0.001", "twin_steps=2")
     (eager,), (compiled,) = train_arms(configure(*common)), train_arms(configure(*common, f"{option}=true"))
     assert compiled.history[-1].train_loss == pytest.approx(eager.history[-1].train_loss, rel=0.02)
+
+
+@pytest.mark.parametrize("steps", [2, 7, 20])
+def test_the_step_and_one_cycle_schedules_follow_torchs(configure, steps):
+    schedulers = torch.optim.lr_scheduler
+    references = {
+        "step optimizer.milestones=[0.3,0.8] optimizer.gamma=0.2": lambda optimizer: schedulers.MultiStepLR(
+            optimizer, [round(0.3 * steps), round(0.8 * steps)], 0.2
+        ),
+        "one_cycle": lambda optimizer: schedulers.OneCycleLR(optimizer, 0.1, steps, cycle_momentum=False),
+    }
+    for options, reference in references.items():
+        config = configure("optimizer.warmup=0", *f"optimizer.schedule={options}".split()).optimizer
+        scheduler = reference(optimizer := torch.optim.SGD([nn.Parameter(torch.zeros(1))], config.lr))
+        for step in range(steps):
+            assert learning_rate(config, step, steps) == pytest.approx(scheduler.get_last_lr()[0])
+            optimizer.step()
+            scheduler.step()
+
+
+def test_accumulation_clipping_and_averaging_follow_a_plain_loop_on_whole_batches(configure):
+    keys = "accumulate=3 clip=0.1 average=0.3 schedule=constant warmup=0 weight_decay=0"
+    config = configure(*(f"optimizer.{key}" for key in keys.split()))
+    model = nn.Linear(5, 4)
+    plain, average = copy.deepcopy(model), model.weight.detach().clone()
+    engine = Engine(
+        Learner(model, build_optimizer(model, config.optimizer)), config, 6, Hardware(torch.device("cpu")), World()
+    )
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1, 0.9, nesterov=True)
+    for step in range(6):
+        images, labels = torch.randn(16, 5), torch.randint(4, (16,))
+        optimizer.zero_grad()
+        (loss := nn.functional.cross_entropy(plain(images), labels, label_smoothing=0.1)).backward()
+        assert nn.utils.clip_grad_norm_(plain.parameters(), 0.1) > 0.1
+        optimizer.step()
+        average = average.lerp(plain.weight.detach(), 1 - min(0.3, (1 + step) / (10 + step)))
+        torch.testing.assert_close(engine.train_step((images, labels), step)[0], loss)
+    torch.testing.assert_close(engine.model.state_dict(), plain.state_dict())
+    torch.testing.assert_close(engine.final_model.weight, average)

@@ -19,12 +19,13 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 import maskconv
 from maskconv.config.compose import CONF_DIR, compose
+from maskconv.data.batches import Batches
 from maskconv.export.trained import load_trained
 from maskconv.machine.hardware import Hardware
 from maskconv.machine.world import World
 from maskconv.runs.checkpoints import read_checkpoint
 from maskconv.runs.identity import Run, plan_runs
-from maskconv.runs.results import RunResult
+from maskconv.runs.results import RunResult, load_result
 from maskconv.training import arms
 from maskconv.training.engine import Engine
 from maskconv.training.experiment import open_session, train_arms
@@ -393,3 +394,20 @@ def test_a_lagging_curve_and_a_layer_without_gradient_are_warned_of(configure, c
     for text in (shown, logged):
         assert "no gradient reaches conv1" in text
         assert "under the baseline's curve" in text
+
+
+def test_a_finished_command_reads_each_result_a_few_times_however_many_seeds(configure, monkeypatch):
+    config = configure(f"seeds={list(range(30))}")
+    for run in plan_runs(config, open_session(config, CPU, World()).dataset, CPU, 1):
+        RunResult(run.mask, run.seed, "synthetic", 50.0, 90.0, 0.0, 2, 1.0, "cpu", arm=run.arm).save(run.folder)
+    monkeypatch.setattr("maskconv.runs.identity.load_result", reader := mock.Mock(side_effect=load_result))
+    assert len(train_arms(config)) == 60
+    assert reader.call_count < 120
+
+
+def test_batches_are_made_for_every_twin_step_and_for_no_score_that_needs_none(configure, monkeypatch):
+    made, original = [], Batches.train
+    monkeypatch.setattr(Batches, "train", lambda *arguments: made.append(arguments[-1]) or original(*arguments))
+    monkeypatch.setattr("maskconv.checks.twinning.run.Step.run", lambda _: [])
+    train_arms(configure("mask.score_batches=10000", "twin_steps=11", "baseline=false", "epochs=0"))
+    assert made == [*range(11)]

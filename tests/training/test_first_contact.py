@@ -79,10 +79,10 @@ def test_a_hidden_card_or_none_leaves_the_cpu(machine, monkeypatch, tmp_path):
     ],
 )
 def test_the_cpu_forecast_comes_before_the_data(monkeypatch, capsys, overrides, expected):
-    def load_dataset(*_, **__):
+    def load_data(config):
         raise UserError("reached the data")
 
-    monkeypatch.setattr(experiment, "load_dataset", load_dataset)
+    monkeypatch.setattr(experiment, "load_data", load_data)
     monkeypatch.setattr(forecast, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
     with pytest.raises(UserError, match="reached the data"):
         experiment.train_arms(compose(["device=cpu", "model=resnet20", "data.resize=8", *overrides.split()]))

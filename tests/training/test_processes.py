@@ -81,8 +81,9 @@ def run_ranks(processes, config, tmp_path, batch_norm):
     return [torch.load(rank[-1], weights_only=True) for rank in ranks]
 
 
-def test_two_ranks_match_one_process(configure, processes, tmp_path):
-    config = configure("baseline=false", "data.test_limit=31", "twin_steps=1")
+@pytest.mark.parametrize("recipe", ["", "optimizer.accumulate=3 optimizer.clip=0.5 optimizer.average=0.9"])
+def test_two_ranks_match_one_process(configure, processes, tmp_path, recipe):
+    config = configure("baseline=false", "data.test_limit=31", "twin_steps=1", *recipe.split())
     run_ranks(processes, config, tmp_path, batch_norm=False)
     with workers.without_batch_norm():
         (alone,) = train_arms(replace(config, output=str(tmp_path / "alone")))

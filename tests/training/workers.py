@@ -41,7 +41,7 @@ def train_and_die(config, at_step, delay_in_steps, journal):
 
 
 def without_batch_norm():
-    def build(name, classes, *_):
+    def build(name, classes, *_, **__):
         layers = nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Conv2d(8, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(128, classes)
         return nn.Sequential(*layers)
 

@@ -24,7 +24,7 @@ def announce_cpu_time(config: Config, hardware: Hardware, processes: int) -> Non
         return
     try:
         pace = processes * _images_per_second(config, hardware)
-    except (RuntimeError, AssertionError):  # the model does not fit the images, which is explained when it is built
+    except Exception:  # what is wrong with the model, or with the images for it, is explained when it is built
         return
     images = min(SPLIT_SIZES[0], config.data.train_limit or SPLIT_SIZES[0])
     runs = len(config.seeds) * (1 if config.mask.is_stock else 1 + config.baseline + config.reference)
@@ -43,7 +43,8 @@ def announce_cpu_time(config: Config, hardware: Hardware, processes: int) -> Non
 
 def _images_per_second(config: Config, hardware: Hardware) -> float:
     side, count = config.data.resize or config.data.image_size, min(_SAMPLE, config.batch_size)
-    model = build_model(config.model.name, CIFARS[config.data.name].classes, config.model.stem)
+    network, classes = config.model, CIFARS[config.data.name].classes
+    model = build_model(network.name, classes, network.stem, arguments=network.arguments, run_code=True)
     model.to(memory_format=hardware.memory_format)  # type: ignore[call-overload]
     images = torch.randn(count, 3, side, side).contiguous(memory_format=hardware.memory_format)
     seconds = []

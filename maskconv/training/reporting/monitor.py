@@ -34,14 +34,23 @@ class Monitor:
     def steps_read(self, step: int, values: dict[str, float]) -> None: ...
     def pace_known(self, step: int, seconds_per_step: float) -> None: ...
     def epoch_done(self, step: int, record: EpochRecord) -> None: ...
-    def evaluated(self, test: dict[str, float]) -> None: ...
+    def evaluated(self, test: dict[str, float], validation: float | None) -> None: ...
     def run_done(self, step: int, result: RunResult) -> None: ...
     def close(self) -> None: ...
 
 
 class LeaderMonitor(Monitor):
-    def __init__(self, run: Run, model: nn.Module, outlook: Outlook, step: int, steps: int, per_epoch: int) -> None:
-        self._run, self._model, self._outlook = run, model, outlook
+    def __init__(
+        self,
+        run: Run,
+        trained: nn.Module,
+        evaluated: nn.Module,
+        outlook: Outlook,
+        step: int,
+        steps: int,
+        per_epoch: int,
+    ) -> None:
+        self._run, self._trained, self._model, self._outlook = run, trained, evaluated, outlook
         self._steps, self._epochs = steps, math.ceil(steps / per_epoch)
         self._board = Board(run.folder, step)
         self._bar = ProgressBar(run.label, step, steps)
@@ -55,7 +64,7 @@ class LeaderMonitor(Monitor):
     def steps_read(self, step: int, values: dict[str, float]) -> None:
         self._bar.show(step, values["loss"])
         self._board.scalars("train", values, step)
-        norms = gradient_norms(self._model)
+        norms = gradient_norms(self._trained)
         # A gradient scaler overflows now and then by design.
         self._board.scalars("gradient_norm", {name: norm for name, norm in norms.items() if math.isfinite(norm)}, step)
         if starved := [name for name, norm in norms.items() if norm == 0 and name not in self._starved]:
@@ -72,24 +81,33 @@ class LeaderMonitor(Monitor):
     def epoch_done(self, step: int, record: EpochRecord) -> None:
         sparsity = self._show_model(step, {"loss": record.test_loss, "top1": record.top1, "top5": record.top5})
         log.info(
-            "  epoch %d/%d: loss %.3f, train top-1 %.2f, test top-1 %.2f, top-5 %.2f, sparsity %.1f%%, %s",
-            *(record.epoch, self._epochs, record.train_loss, record.train_top1, record.top1, record.top5),
+            "  epoch %d/%d: loss %.3f, train top-1 %.2f, %stest top-1 %.2f, top-5 %.2f, sparsity %.1f%%, %s",
+            *(record.epoch, self._epochs, record.train_loss, record.train_top1),
+            *(self._show_validation(step, record.validation_top1), record.top1, record.top5),
             *(100 * sparsity, duration(record.seconds)),
         )
         self._compare_with_baseline(step, record)
 
-    def evaluated(self, test: dict[str, float]) -> None:
-        figures = test["top1"], test["top5"], 100 * self._show_model(0, test)
-        log.info("  without training: test top-1 %.2f, top-5 %.2f, sparsity %.1f%%", *figures)
+    def evaluated(self, test: dict[str, float], validation: float | None) -> None:
+        figures = self._show_validation(0, validation), test["top1"], test["top5"], 100 * self._show_model(0, test)
+        log.info("  without training: %stest top-1 %.2f, top-5 %.2f, sparsity %.1f%%", *figures)
 
     def run_done(self, step: int, result: RunResult) -> None:
         settings = {"mask": result.mask, "arm": result.arm, "seed": result.seed, **result.recipe, **result.treatment}
-        final = {name: getattr(result, name) for name in ("top1", "top5", "sparsity", "images_per_second")}
+        names = "top1", "top5", "validation_top1", "sparsity", "macs", "images_per_second"
+        final = {name: value for name in names if (value := getattr(result, name)) is not None}
         self._board.hyperparameters(settings, final, step)
 
     def close(self) -> None:
         self._bar.close()
         self._board.close()
+
+    def _show_validation(self, step: int, top1: float | None) -> str:
+        """Write it, and return its part of the console's line."""
+        if top1 is None:
+            return ""
+        self._board.scalars("validation", {"top1": top1}, step)
+        return f"validation top-1 {top1:.2f}, "
 
     def _show_model(self, step: int, test: dict[str, float]) -> float:
         """Write the test figures, the sparsities and, the first and last time, the masks. Returns the sparsity."""
