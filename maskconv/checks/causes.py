@@ -37,6 +37,7 @@ def _only(tensor: Tensor, index: int) -> Tensor:
 
 
 STALE_MASK = "mask is stale or misapplied: another mask is in use than the one that was given"
+OWN_MASK = "the layer masks its weight by itself, though it was given no mask"
 _UNMASKED = {
     INPUT_GRADIENT: "input gradient uses the unmasked weight",
     WEIGHT_GRADIENT: "weight gradient is not masked",
@@ -95,14 +96,16 @@ def explain(problem: Problem, observed: Mapping[str, Tensor | None], quantity: s
             return [_wording(mistake, problem, observed, quantity, tolerance) for mistake in mistakes]
     if scaled := explain_scale(actual, expected, quantity, tolerance, _known_factors(problem)):
         return [scaled]
-    return [STALE_MASK] if _uses_another_mask(problem, observed, quantity, tolerance) else []
+    if _uses_another_mask(problem, observed, quantity, tolerance):
+        return [OWN_MASK if problem.mask is None else STALE_MASK]
+    return []
 
 
 def explain_absence(quantity: str) -> str:
     return f"{quantity} is not computed, or is returned in the wrong slot"
 
 
-def explain_exception(problem: Problem, error: Exception) -> list[str]:
+def explain_exception(problem: Problem, error: BaseException) -> list[str]:
     """The cause of an error whose words PyTorch chose."""
     message = str(error)
     if "gradient different than None at position" in message:

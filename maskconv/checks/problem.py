@@ -56,7 +56,7 @@ class Problem:
             output = self.forward(leaves["input"], leaves["weight"], leaves.get("bias"))
             results = {OUTPUT: output.detach()}
             if self.grad_output is not None and self.grad_output.shape == output.shape:
-                gradients = torch.autograd.grad(output, list(leaves.values()), self.grad_output)
+                gradients = torch.autograd.grad(output, list(leaves.values()), self.grad_output, materialize_grads=True)
                 results.update(zip(map(GRADIENTS.__getitem__, leaves), gradients, strict=True))
         return results
 

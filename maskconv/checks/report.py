@@ -14,6 +14,7 @@ class Finding:
         error: The size of the error relative to the right values, if it has one.
         cause: The mistake that reproduces the wrong values, if one does.
         also: Other quantities (audit) or layers (twin) with the same fault.
+        when: The calls that it affects, such as "only with a mask" (audit).
     """
 
     quantity: str
@@ -22,9 +23,12 @@ class Finding:
     error: float | None = None
     cause: str | None = None
     also: tuple[str, ...] = ()
+    when: str | None = None
 
     def __str__(self) -> str:
         lines = [f"{self.quantity}: {self.detail}", f"  at: {self.where or '(the model itself)'}"]
+        if self.when is not None:
+            lines.append(f"  when: {self.when}")
         if self.cause is not None:
             lines.append(f"  cause: {self.cause}")
         if self.also:
@@ -41,6 +45,7 @@ class Report:
     coverage: str
     findings: tuple[Finding, ...] = ()
     not_checked: tuple[str, ...] = ()
+    advice: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -56,6 +61,8 @@ class Report:
             lines.append(f"{number}. " + str(finding).replace("\n", "\n "))
         if self.not_checked:
             lines.append(f"Not checked: {', '.join(self.not_checked)}")
+        if self.advice is not None:
+            lines.append(self.advice)
         return "\n".join(lines)
 
 

@@ -5,7 +5,7 @@ import argparse
 import torch
 
 from maskconv.checks import audit
-from maskconv.checks.auditing.run import DECLARABLE
+from maskconv.checks.auditing.run import DECLARABLE, DIFFERENCES
 from maskconv.cli import FAILED_CHECK
 from maskconv.config.names import resolve
 from maskconv.utils.errors import UserError
@@ -14,6 +14,11 @@ from maskconv.utils.errors import UserError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target", metavar="FILE.py:NAME", help="a function, autograd Function or layer class; or package.module:NAME"
+    )
+    parser.add_argument(
+        "--reference",
+        metavar="FILE.py:NAME",
+        help=f"what it should equal, if not a plain convolution; or {DIFFERENCES!r} to check its gradients alone",
     )
     parser.add_argument(
         "--unsupported",
@@ -36,9 +41,15 @@ def run(arguments: argparse.Namespace) -> int:
         ) from error
     unsupported = [name for names in arguments.unsupported for name in names.replace(",", " ").split()]
     subject = resolve(arguments.target)
+    reference = arguments.reference if arguments.reference in (None, DIFFERENCES) else resolve(arguments.reference)
     try:
         report = audit(
-            subject, unsupported=unsupported, dims=arguments.dims, device=arguments.device, seed=arguments.seed
+            subject,
+            reference=reference,
+            unsupported=unsupported,
+            dims=arguments.dims,
+            device=arguments.device,
+            seed=arguments.seed,
         )
     except (TypeError, ValueError) as error:
         raise UserError(str(error)) from error

@@ -131,9 +131,9 @@ class ConvClass:
             raise TypeError(f"{name_of(constructor)} is not built like nn.Conv{dims}d ({error}). {_ADAPTER}") from error
         except Exception:  # the first real layer will meet it again
             return
-        if stored_tensor(layer, "weight") is None:
-            raise TypeError(f"{name_of(constructor)} has no parameter named weight. {_ADAPTER}")
-        if self.is_built_with_mask or any(hasattr(layer, name) for name in ("set_mask", *MASKS)):
+        if obstacle := _find_obstacle(layer):
+            raise TypeError(f"{name_of(constructor)} {obstacle}. {_ADAPTER}")
+        if self.is_built_with_mask or _has_mask_setter(layer) or _mask_attribute(layer, dims + 2):
             self.takes.add("mask")
 
     def build(self, settings: Mapping[str, Any], mask: Tensor) -> nn.Module:
@@ -150,14 +150,54 @@ class ConvClass:
         """`dtype` is the weight's, for a layer that keeps its mask in floating point."""
         if self.is_built_with_mask:
             return
-        name = next((name for name in MASKS if hasattr(layer, name)), "mask")
+        name = _mask_attribute(layer, mask.dim()) or "mask"
         present = getattr(layer, name, None)
         kept = present.dtype if isinstance(present, Tensor) else torch.bool
         mask = mask.to(dtype if kept.is_floating_point else kept, copy=True)
-        if callable(setter := getattr(layer, "set_mask", None)):
-            setter(mask)
+        if _has_mask_setter(layer):
+            layer.set_mask(mask)  # type: ignore[operator]
         else:
             setattr(layer, name, nn.Parameter(mask, False) if isinstance(present, nn.Parameter) else mask)
+
+
+def _find_obstacle(layer: nn.Module) -> str | None:
+    """Why the layer cannot be given a weight and called on an input."""
+    weight = stored_tensor(layer, "weight")
+    if weight is None:
+        return "has no parameter named weight"
+    if isinstance(weight, nn.UninitializedParameter):
+        return "is lazy, and so has no weight to set"
+    if not any(weight is tensor for tensor in (*layer.parameters(), *layer.buffers())):
+        return "computes its weight from other parameters, so it cannot be given one"
+    return None if _takes_one_argument(layer.forward) else "has a forward that needs more than an input"
+
+
+def _has_mask_setter(layer: nn.Module) -> bool:
+    """A `set_mask(sparsity)` or `set_mask()` is one by which the layer chooses its own mask."""
+    setter = getattr(layer, "set_mask", None)
+    if not callable(setter) or not _takes_one_argument(setter):
+        return False
+    return not any(re.search("spars|ratio|rate|amount|thresh", each.name) for each in _parameters(setter)[:1])
+
+
+def _mask_attribute(layer: nn.Module, rank: int) -> str | None:
+    """One that can be set to a mask of the weight's shape, unlike a flag, a method or a mask over channels."""
+    for name in MASKS:
+        present, member = getattr(layer, name, False), getattr(type(layer), name, None)
+        fits = present is None or (isinstance(present, Tensor) and (present.dim() == rank or present.numel() <= 1))
+        if fits and not (isinstance(member, property) and member.fset is None):
+            return name
+    return None
+
+
+def _takes_one_argument(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # compiled code has no signature
+        pass
+    return True
 
 
 def _class_of(target: Any) -> type:

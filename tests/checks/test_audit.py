@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.utils import _pair
-from torch.nn.utils import prune
+from torch.nn.utils import parametrizations, prune
 
 import maskconv
 from maskconv.checks import audit
@@ -215,6 +215,7 @@ def test_the_copied_function_has_three_findings(subject):
         "bias is ignored",
         "input gradient uses the unmasked weight",
     ], str(report)
+    assert sorted(finding.when for finding in report.findings) == [*["only with a bias"] * 2, "only with a mask"]
     assert "Audit of Copied: FAILED with 3 findings" in str(report)
 
 
@@ -381,3 +382,126 @@ def test_no_copy_changes_device_and_precision_at_once():
     with Watch():
         assert audit(lambda input, weight: F.conv2d(input, weight)).ok
     assert targets == {(True, False), (False, True)}
+
+
+def scaled_if(condition):
+    return altered(input=lambda a: 2 * a["input"] if condition(a) else a["input"])
+
+
+@pytest.mark.parametrize(
+    ("subject", "when"),
+    [
+        (hand_written("sign"), "even in a plain call, with no mask and no bias"),
+        (wrong_when_strided_and_grouped, "only with a stride and groups"),
+        (scaled_if(lambda a: a["groups"] > 1 or a["dilation"] != 1), "only with dilation, or with groups"),
+    ],
+)
+def test_a_finding_says_when_it_applies(subject, when):
+    (finding,) = audit(subject, unsupported=["float32", "bias", "mask"]).findings
+    assert finding.when == when
+
+
+def squared(input, weight, bias=None, stride=1, mask=None):
+    return product(input.relu().square(), weight, bias, stride, mask=mask)
+
+
+def wrong_slope(input, weight, bias=None, stride=1, mask=None):
+    return product(input.relu() * input.relu().detach(), weight, bias, stride, mask=mask)
+
+
+def squared_reference(x, w, b, stride):
+    return F.conv2d(x.clamp(min=0) ** 2, w, b, stride)
+
+
+class Gated(nn.Conv2d):
+    def __init__(self, inputs, outputs, size):
+        super().__init__(inputs, outputs, size, bias=False)
+        self.gate = nn.Parameter(torch.randn(()))
+
+    def forward(self, input):
+        return super().forward(input) * self.gate.sigmoid()
+
+
+class BadlyGated(Gated):
+    def forward(self, input):
+        return nn.Conv2d.forward(self, input) * (2 * self.gate - self.gate.detach()).sigmoid()
+
+
+def test_the_quadratic_layer_passes_by_finite_differences():
+    report = audit(maskconv.QuadraticConv2d)
+    assert report.ok, str(report)
+    assert "against finite differences" in report.coverage
+
+
+def test_another_operation_is_told_to_give_a_reference():
+    assert "give a reference" in str(audit(squared))
+    assert "reference" not in str(audit(altered(bias=lambda a: None)))
+
+
+@pytest.mark.parametrize("reference", ["differences", squared_reference])
+def test_another_operation_and_its_faults(reference):
+    def faults(subject):
+        return [(finding.quantity, finding.cause) for finding in audit(subject, reference=reference).findings]
+
+    assert faults(squared) == []
+    assert [quantity for quantity, _ in faults(wrong_slope)] == ["input gradient"]
+    assert faults(lambda x, w, b, mask=None: squared(x, w, None, mask=mask)) == [("output", "bias is ignored")]
+    assert [cause for _, cause in faults(lambda x, w, mask=None: squared(x, w))] == ["mask is ignored"]
+
+
+@pytest.mark.parametrize("reference", [None, Gated])
+def test_a_layers_further_parameters_are_checked(reference):
+    assert (report := audit(Gated, reference=reference)), str(report)
+    assert [finding.quantity for finding in audit(BadlyGated, reference=reference).findings] == ["gate gradient"]
+
+
+def test_an_error_of_the_reference_is_no_finding():
+    with pytest.raises(ValueError, match="The reference raises ZeroDivisionError"):
+        audit(product, reference=lambda input, weight: 1 / 0)
+
+
+def conv_with(**members):
+    return type("Layer", (nn.Conv2d,), members)
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"_apply": lambda self, fn: nn.Module._apply(self, fn) and None},
+        {"mask": property(lambda self: self.weight != 0)},
+        {"mask": lambda self: None},
+        {"set_mask": lambda self: None},
+        {"set_mask": lambda self, sparsity: float(sparsity)},
+    ],
+)
+def test_a_sound_layer_with_unusual_members_passes(members):
+    report = audit(conv_with(**members), unsupported=["stride", "padding", "dilation", "groups", "padding_mode"])
+    assert report.ok, str(report)
+
+
+class Normalised(nn.Conv2d):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        parametrizations.weight_norm(self)
+
+
+@pytest.mark.parametrize(
+    ("subject", "message"),
+    [
+        (Normalised, "computes its weight"),
+        (conv_with(forward=lambda self, input, style: input), "more than an input"),
+        (conv_with(to=lambda self, device: self), "says nothing about the layer"),
+    ],
+)
+def test_a_layer_that_the_audit_cannot_drive_is_refused_rather_than_blamed(subject, message):
+    with pytest.raises(TypeError, match=message):
+        audit(subject)
+
+
+def test_a_layer_that_masks_itself_is_not_said_to_have_been_given_a_mask():
+    def forward(self, input):
+        return self._conv_forward(input, self.weight * (self.weight > 0), self.bias)
+
+    report = audit(conv_with(forward=forward), unsupported=["stride", "padding", "dilation", "groups", "bias"])
+    assert "masks its weight by itself" in str(report)
+    assert "that was given" not in str(report)

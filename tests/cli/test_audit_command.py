@@ -65,3 +65,11 @@ def test_a_fault_exits_with_3(capsys):
 def test_bad_arguments(arguments, message, capsys):
     assert main(["audit", *arguments]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_reference(capsys):
+    assert main(["audit", "my code/conv.py:biased", "--reference", "my code/conv.py:biased"]) == 0
+    assert main(["audit", "my code/conv.py:sound", "--reference", "differences"]) == 0
+    assert "against finite differences" in capsys.readouterr().out
+    assert main(["audit", "my code/conv.py:biased", "--reference", "my code/conv.py:sound"]) == 3
+    assert "when: only with a bias" in capsys.readouterr().out

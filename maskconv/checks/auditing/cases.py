@@ -18,6 +18,22 @@ _HISTORIES = {
     "before": "after a call with other values in the same tensors",
     "between": "with another call between forward and backward",
 }
+_CONDITIONS = {
+    "mask": "a mask",
+    "bias": "a bias",
+    "stride": "a stride",
+    "dilation": "dilation",
+    "groups": "groups",
+    "padding_mode": "a padding_mode",
+    "dtype": "float64",
+    "channels_last": "channels_last",
+    "density": "some sparsities",
+    "kernel_size": "some kernel sizes",
+    "size": "some input sizes",
+    "batch": "some batch sizes",
+    "in_channels": "some numbers of channels",
+    "out_channels": "some numbers of channels",
+}
 
 
 @dataclass(frozen=True)
@@ -94,6 +110,16 @@ class Case:
         mask = ranks < max(1, min(weight.numel() - 1, round(self.density * weight.numel())))
         geometry = (self.stride, self.padding, self.dilation, self.groups, self.padding_mode)
         return Problem(input, weight, bias if self.bias else None, mask if self.mask else None, gradient, *geometry)
+
+    def conditions(self, *, beside: "Case") -> list[str]:
+        """The features that `beside` lacks, in words that follow "with"."""
+        words = _CONDITIONS | {
+            "padding": f"padding={self.padding!r}" if isinstance(self.padding, str) else "padding",
+            "needs": f"a gradient for {' and '.join(self.needs)} alone",
+            "other_call": "an earlier call" if self.other_call == "before" else "a second call before backward",
+        }
+        features = self.features - beside.features
+        return list(dict.fromkeys(word for name, word in words.items() if name in features))
 
     def __str__(self) -> str:
         features = self.features

@@ -14,10 +14,15 @@ Tensors = dict[str, Any]
 """`input`, `weight`, `bias` and `mask`. The last two may be None."""
 
 
+class Misbuilt(ValueError):
+    """A layer lacks a parameter that its arguments ask for."""
+
+
 class Instance(Protocol):
     """The subject, set up for one case. It computes from `tensors`, which the audit reads and differentiates."""
 
     tensors: Tensors
+    extras: list[str]  # the names of further trainable parameters, which are among `tensors`
 
     def load(self, values: Tensors) -> None: ...
     def __call__(self, input: Tensor) -> Any: ...
@@ -30,6 +35,7 @@ def set_up(subject: Subject, case: Case, tensors: Tensors) -> Instance:
 class _Call:
     def __init__(self, subject: ConvFunction, case: Case, tensors: Tensors) -> None:
         self.subject, self.tensors = subject, tensors
+        self.extras: list[str] = []
         if tensors["mask"] is None and subject.needs_mask:
             self.tensors = tensors | {"mask": torch.ones_like(tensors["weight"], dtype=torch.bool)}
         self.settings = {name: case.argument(name) for name in SETTINGS}
@@ -49,7 +55,7 @@ class _Layer:
         full = torch.ones_like(weight, dtype=torch.bool)
         settings = {name: case.argument(name) for name in ("bias", *SETTINGS)}
         layer = subject.build(settings, full if mask is None else mask)
-        layer.to(weight.device, weight.dtype)  # returns None if the class's own `_apply` does
+        layer.to(weight.device, weight.dtype)  # returns None if a class's own `_apply` does
         own = {name: stored_tensor(layer, name) for name in ("weight", "bias")}
         if (bias := own["bias"]) is not None and tensors["bias"] is None:  # a layer that always has one
             bias.detach().zero_()
@@ -58,9 +64,12 @@ class _Layer:
             if tensors[name] is not None:
                 if parameter is None or parameter.shape != tensors[name].shape:
                     found = "missing" if parameter is None else f"of shape {tuple(parameter.shape)}"
-                    raise ValueError(f"the layer's {name} is {found}, but should be {tuple(tensors[name].shape)}")
+                    raise Misbuilt(f"the layer's {name} is {found}, but should be {tuple(tensors[name].shape)}")
                 parameter.requires_grad_(tensors[name].requires_grad and parameter.requires_grad)
-        self.subject, self.layer, self.tensors = subject, layer, tensors | own
+        known = {stored_tensor(layer, name) for name in own}
+        extras = {name: each for name, each in layer.named_parameters() if each.requires_grad and each not in known}
+        self.extras = [name for name in extras if name not in tensors]
+        self.subject, self.layer, self.tensors = subject, layer, extras | tensors | own
         self.load(tensors)
         if mask is None and "mask" in subject.takes and any(getattr(layer, name, None) is not None for name in MASKS):
             subject.give_mask(layer, full, weight.dtype)
