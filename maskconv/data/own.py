@@ -49,7 +49,8 @@ class Items(Source):
         self.tried, labels = zip(*map(self._item, rows), strict=True)
         self.random = peek() != untouched
         seed_all(0)
-        if not all(np.array_equal(self._item(row)[0], first) for row, first in zip(rows, self.tried, strict=True)):
+        again = [np.asarray(self._item(row)[0]) for row in rows]
+        if not all(map(np.array_equal, again, map(np.asarray, self.tried))):
             self.random = True
             log.warning(
                 "The same seed gives other images in %s, so the arms will not see the same batches and a resumed run "

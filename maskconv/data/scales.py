@@ -32,10 +32,8 @@ class Scale:
         """Bring white to 255. Normalising with `statistics` then gives the user's values again."""
         if not isinstance(picture, Tensor) or picture.dtype == torch.uint8:
             return picture
-        if self.statistics:
-            mean, std = torch.tensor(self.statistics).view(2, 3, 1, 1)
-            picture = picture * std + mean
-        return picture * (255 / self.white)
+        mean, std = torch.tensor(self.statistics or _AS_THEY_ARE).view(2, 3, 1, 1)
+        return (picture * std + mean) * (255 / self.white)
 
 
 def find_scale(target: str, tried: Sequence[Sequence[Picture]], datasets: Sequence[Any]) -> Scale:

@@ -37,14 +37,14 @@ class Shards(Source):
         self._last = self._end = 0
 
     def name(self, row: int) -> str:
-        shard = self._starts.searchsorted(row, "right") - 1
+        shard = int(self._starts.searchsorted(row, "right")) - 1
         return f"Row {row - self._starts[shard]} of {self._files[shard]}"
 
     def read(self, row: int) -> Picture:
         return read_image(io.BytesIO(self.encoded(row)), self.name(row))
 
     def encoded(self, row: int) -> bytes:
-        shard = self._starts.searchsorted(row, "right") - 1
+        shard = int(self._starts.searchsorted(row, "right")) - 1
         with _reading(self._files[shard]):
             if not self._last < row < self._end:
                 self._open_group(shard, row)

@@ -4,6 +4,7 @@ import csv
 import io
 import logging
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -20,12 +21,15 @@ _SEPARATORS = ",;\t|"
 _FILE_HEADERS = (
     "(image|img|photo|picture)?(file|path|filepath|filename|fname)s?",
     "(image|img|photo|picture)(name)?s?",
+    "(image|img|photo|picture|file)id",
+    "name",
+    "id",
 )
-_FILE_HEADERS += ("(image|img|photo|picture|file)id", "name", "id")
 _LABEL_HEADERS = ("labels?", "(class|label|category)(name)?|target|species|breed", "(class|label|category)(id|index)")
 _SPLIT_HEADERS = ("split|subset|set|partition",)
 _SPLIT_NAMES = {"train": "train", "training": "train", "testing": "test"} | {name: name for name in TEST_FOLDERS}
-_MISSING = {"", "n/a", "#n/a", "nan", "null"}
+_NUMBER = re.compile(r"-?\d+")
+_MISSING = re.compile(r"|#?n/a|nan|null|#(div/0|name|null|num|ref|value)[!?]")
 
 
 class Row(NamedTuple):
@@ -76,11 +80,12 @@ def list_tables(folder: Path, tables: dict[Path, str]) -> Listing:
                 f"for {first.split}. Keep one of the rows."
             )
 
+    _check_strays(list(labelled.values()))
     spellings = Counter(row.label for row in labelled.values() if row.split == "train")
     names = {fold(name): name for name in sorted(spellings, key=lambda name: (spellings[name], name))}
     if len(names) < 2:
         raise UserError(f"{next(iter(tables))} has {len(names)} training classes, and training needs at least 2.")
-    numbered = all(re.fullmatch(r"-?\d+", key) for key in names)
+    numbered = all(map(_NUMBER.fullmatch, names))
     labels = {key: label for label, key in enumerate(sorted(names, key=int) if numbered else sorted(names))}
     splits: dict[str | None, list[tuple[str, int]]] = defaultdict(list)
     for path, row in labelled.items():
@@ -116,8 +121,7 @@ def _rows(table: Path, split: str) -> Iterator[Row]:
         file, label, part = ((cells[column : column + 1] or [""])[0] for column in columns)
         if columns[2] < len(header) and fold(part) not in _SPLIT_NAMES:
             raise UserError(f"{place} has the split {part!r}. Write train, val or test.")
-        label = "" if fold(label) in _MISSING else _whole(label)
-        yield Row(place, file, label, _SPLIT_NAMES.get(fold(part), split))
+        yield Row(place, file, _class_name(label), _SPLIT_NAMES.get(fold(part), split))
 
 
 def _below_header(
@@ -148,6 +152,23 @@ def _column(table: Path, header: list[str], patterns: tuple[str, ...]) -> int | 
         if found:
             return found[0]
     return None
+
+
+def _class_name(cell: str) -> str:
+    text = " ".join(unicodedata.normalize("NFKC", cell).replace("\0", "").split())
+    if re.fullmatch(r"-?\d([.,]\d+)?E\+\d\d", text):  # a cell in scientific format
+        text = f"{float(text.replace(',', '.')):.15g}"
+    return "" if _MISSING.fullmatch(fold(text)) else _whole(text)
+
+
+def _check_strays(rows: list[Row]) -> None:
+    """A class of one row is more often a slip than a class."""
+    sizes = Counter(fold(row.label) for row in rows)
+    words = [row for row in rows if not _NUMBER.fullmatch(row.label)]
+    if len(words) == 1 and len(sizes) > 2:
+        raise UserError(f"{words[0].place} has the label {words[0].label!r}, and all others are numbers. Correct it.")
+    if alone := next((row for row in rows if sizes[fold(row.label)] == 1), None):
+        log.warning("%s is the only one of the class %r. Check its spelling.", alone.place, alone.label)
 
 
 def _whole(text: str) -> str:

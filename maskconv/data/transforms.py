@@ -89,7 +89,7 @@ class Transforms:
 
     def _own(self, target: str, arguments: dict[str, Any]) -> Any:
         """A class, or a function that needs no image, makes the transform. Anything else is the transform."""
-        named = resolve_callable("augment.transform", target)
+        named: Any = resolve_callable("augment.transform", target)
         if inspect.isclass(named) or (inspect.isfunction(named) and _needs_no_image(named, arguments)):
             check_call(self._what, named, **arguments)
             with running(self._what):

@@ -55,7 +55,7 @@ def test_each_split_may_have_its_table_and_its_own_image_of_one_name(folders, tm
 
 def test_numbers_are_sorted_as_numbers_and_an_edited_label_is_noticed(flat):
     root, rows = flat
-    for labels, classes in ((["10", "2.0", "02", "9"], ("2", "9", "10")), (["b", "B", "b", "a"], ("a", "b"))):
+    for labels, classes in ((["10", "2.0", "02", "9.0E+00"], ("2", "9", "10")), (["b", "B", "b", "a"], ("a", "b"))):
         lines = [f"{row[0]},{labels[index % 4]}" for index, row in enumerate(rows)]
         (root / "labels.csv").write_text("\n".join(["image,label", *lines]))
         assert load(root).classes == classes
@@ -66,6 +66,7 @@ def test_numbers_are_sorted_as_numbers_and_an_edited_label_is_noticed(flat):
     [
         (b"gone.png,cat,train", "Line 14 .* names 'gone.png', which is no image"),
         (b"cat_train_00.png,,train", "Line 14 .* has no label"),
+        (b"cat_train_00.png,#REF!,train", "Line 14 .* has no label"),
         (b"cat_train_00.png,dog,train", "Line 14 .* as 'dog' for train, but Line 8 "),
         (b"cat_train_00.png,cat,test", "Line 14 .* for test, but Line 8 "),
         (b"cat_train_00.png,cat,later", "Line 14 .* has the split 'later'"),
@@ -78,6 +79,21 @@ def test_a_faulty_line_is_named(flat, line, message):
     (root / "labels.csv").write_bytes("\n".join(["file,label,split", *map(",".join, rows), ""]).encode() + line)
     with pytest.raises(UserError, match=message):
         load(root)
+
+
+def test_a_word_among_numbers_is_refused_and_a_class_of_one_row_is_named(flat, caplog):
+    root, rows = flat
+
+    def write(labels):
+        lines = [f"{row[0]},{label}" for row, label in zip(rows, labels, strict=True)]
+        (root / "labels.csv").write_text("\n".join(["image,label", *lines]))
+
+    write([*"01" * 5, "0", "l"])
+    with pytest.raises(UserError, match=r"Line 13 .* 'l', and all others are numbers"):
+        load(root)
+    write([*["cat", "dog"] * 5, "cat", "dgo"])
+    load(root)
+    assert "only one of the class 'dgo'" in caplog.text
 
 
 @pytest.mark.parametrize(("header", "message"), [("", "has no header"), ("file,class,category", "both columns")])
