@@ -32,6 +32,8 @@ class OwnConvLayer(_MaskedConvNd):
     _delegate: "Delegate"
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None, output_padding: Any = None) -> Tensor:
+        if self.own_conv is None:  # switched off, as a rule or a transform can be
+            return super()._conv_forward(input, weight, bias)
         delegate, mask, dims = self._delegate, self.mask, len(self.kernel_size)
         if self.gradient_rule is not None or self.weight_transform is not None:
             weight = weight_for_autograd(self, weight)
@@ -48,9 +50,16 @@ class OwnConvLayer(_MaskedConvNd):
                 f"{name_of(self.own_conv)} must return a {dims + 2}D tensor with {self.out_channels} channels for a "
                 f"weight of shape {tuple(weight.shape)}, not {found}. maskconv.audit shows where it goes wrong."
             )
+        if self.gradient_rule is not None and mask is not None and "mask" in delegate.takes:
+            output = output + self._path_to_pruned(batch, weight, mask).to(output.dtype)
         if bias is not None and "bias" not in delegate.takes:
             output = output + bias.to(output.dtype).view(-1, *[1] * dims)
         return output if input.dim() == dims + 2 else output.squeeze(0)
+
+    def _path_to_pruned(self, input: Tensor, weight: Tensor, mask: Tensor) -> Tensor:
+        """Zeros that bring the stock gradient of the pruned weights to a rule, such as RigL's."""
+        zeros = apply_mask(weight - weight.detach(), ~mask)
+        return getattr(F, f"conv{input.dim() - 2}d")(input.detach(), zeros, **_settings(self, self._delegate.takes))
 
     def _prepare_for_folding(self) -> None:
         raise ValueError(f"Folding holds only for a plain convolution, not {self}. Call maskconv.restore(model) first.")

@@ -13,15 +13,17 @@ from weakref import ref
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from maskconv.conv.mask import apply_mask
 from maskconv.utils.calling import tensors_in
-from maskconv.utils.private import gradient_hooks, tree_map_only, write_count
+from maskconv.utils.private import tree_map_only, write_count
 
 P = ParamSpec("P")
 R = TypeVar("R")
 # Beside the in-place operations, these concern the Parameter and not the values in use.
 _ON_THE_PARAMETER = ("grad", "__set__", "__setitem__", "register_hook", "register_post_accumulate_grad_hook")
+_guards = WeakTensorKeyDictionary()
 
 
 class Reader(enum.Enum):
@@ -88,8 +90,8 @@ class WeightInUse(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         name = function.__self__.__name__ if name == "__get__" else name
-        first = next(iter(args or kwargs.values()), None)  # `nn.init` passes it by keyword
-        if isinstance(first, cls) and name in ("data", "detach"):
+        first: Any = next(iter(args or kwargs.values()), None)  # `nn.init` passes it by keyword
+        if isinstance(first, WeightInUse) and name in ("data", "detach"):
             return cls.of(first.used.detach(), function(first.stored))
         is_in_place = name.endswith("_") and not name.endswith("__")
         target = first if is_in_place or name in _ON_THE_PARAMETER else kwargs.get("out")
@@ -116,15 +118,15 @@ class _GradientGuard:
 
     def __call__(self, gradient: Tensor | None) -> Tensor | None:
         layer, weight = self.layer(), self.weight()
-        if weight is None or write_count(weight) != self.writes:
+        if weight is not None and write_count(weight) != self.writes:
+            _guards.pop(weight, None)
             self.handle.remove()
         return gradient if layer is None or gradient is None else apply_mask(gradient, layer._buffers.get("mask"))
 
 
 def guard_gradient(layer: nn.Module, weight: Tensor) -> None:
     """Keep the gradient of `weight` zero where `layer` is pruned, for a reader who may compute with it."""
-    guard = next((hook for hook in gradient_hooks(weight) if isinstance(hook, _GradientGuard)), None)
-    if guard is not None:
+    if (guard := _guards.get(weight)) is not None:
         guard.layer, guard.writes = ref(layer), write_count(weight)
     elif torch.is_grad_enabled() and weight.requires_grad and not weight.is_inference():
-        _GradientGuard(layer, weight)
+        _guards[weight] = _GradientGuard(layer, weight)

@@ -18,7 +18,7 @@ def register_for_quantization() -> None:
     """Beside each of torch's entries for a stock class, add one for our classes. No stock entry changes."""
     ours: dict[type, list[type]] = {nn.BatchNorm2d: [FastBatchNorm2d]}
     for stock, masked in MASKED_CLASSES.items():
-        ours[stock] = [masked, own_conv_class(masked)] if issubclass(stock, _ConvNd) else [masked]
+        ours[stock] = [masked, own_conv_class(masked)] if issubclass(stock, _ConvNd) else [masked]  # type: ignore[arg-type]
     for_inference, for_training, fusers = quantization_tables()
     for table, swap in ((for_inference, _Swap), (for_training, _SwapForTraining)):
         table |= {cls: swap(table[stock]) for stock in ours.keys() & table.keys() for cls in ours[stock]}

@@ -99,10 +99,6 @@ def compiler_failure() -> type[Exception]:
     return ShortenTraceback
 
 
-def gradient_hooks(tensor: Tensor) -> list[object]:
-    return list((tensor._backward_hooks or {}).values())
-
-
 def quantization_tables() -> tuple[dict[Any, Any], dict[Any, Any], dict[Any, Any]]:
     """The classes that `convert` and `prepare_qat` swap in, and what `fuse_modules` calls. Empty once they are gone."""
     try:

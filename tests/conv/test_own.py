@@ -129,6 +129,10 @@ def test_every_form_runs_every_convolution_under_its_mask(conv):
     assert_follows_the_rule(pickle.loads(pickle.dumps(copy.deepcopy(model))).double(), x.detach().double())
 
     expected = model(x)
+    model[0].own_conv = None
+    CALLS.clear()
+    torch.testing.assert_close(model(x), expected)
+    assert len(CALLS) == 2
     maskconv.restore(model)
     assert [(type(layer), set(vars(layer))) for layer in model] == [(type(layer), set(vars(layer))) for layer in stock]
     torch.testing.assert_close(model(x), expected)
@@ -148,6 +152,23 @@ def test_it_follows_a_schedule_and_passes_the_twin(conv):
     assert_follows_the_rule(model, x.clone())
     stock.load_state_dict(model.state_dict(), strict=False)
     assert (report := maskconv.twin(stock, model, [(x, target)])), str(report)
+
+
+@pytest.mark.parametrize("conv", [Handwritten, bare, WithBuffer])
+def test_rigl_regrows_what_it_does_in_the_ordinary_layer(conv):
+    def masks(conv):
+        torch.manual_seed(0)
+        model = maskconv.convert(network(), conv=conv)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        schedule = maskconv.make_schedule("rigl", model, optimizer, sparsity=0.7, steps=8, every=1)
+        first = maskconv.get_masks(model)
+        model(torch.randn(2, 3, 9, 9)).square().sum().backward()
+        optimizer.step()
+        schedule.step()
+        assert not torch.equal(model[3].mask, first["3"])
+        return maskconv.get_masks(model)
+
+    torch.testing.assert_close(masks(conv), masks(None))
 
 
 def test_the_twin_sees_a_fault_of_the_users_function():

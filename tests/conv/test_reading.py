@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.models.swin_transformer import SwinTransformer
 
 import maskconv
-from maskconv.utils.private import gradient_hooks
 
 
 def decode_with(layer, code):
@@ -135,7 +134,7 @@ def test_a_parametrization_is_still_used():
 def test_other_code_gets_the_parameter_with_a_masked_gradient_and_no_lasting_hook():
     layer, x = maskconv.prune(nn.Conv2d(3, 4, 3), 0.5), torch.randn(IMAGES)
     parameter, _ = layer.parameters()
-    assert not gradient_hooks(parameter)
+    assert not parameter._backward_hooks
     seen = []
     layer.register_forward_hook(lambda layer, *_: seen.append(layer.weight))
     nn.Sequential(layer)(x)
@@ -147,7 +146,7 @@ def test_other_code_gets_the_parameter_with_a_masked_gradient_and_no_lasting_hoo
     assert torch.equal(parameter.grad != 0, layer.mask)
     torch.optim.SGD([parameter], 0.1).step()
     layer(x).sum().backward()
-    assert not gradient_hooks(parameter)
+    assert not parameter._backward_hooks
 
 
 def test_one_threads_forward_pass_does_not_touch_anothers():
