@@ -40,7 +40,10 @@ def choose_primary(arguments: Sequence[str]) -> tuple[str | None, str, list[str]
     path = _find(folder, name)
     if path is None and name != "config":
         raise UserError(f"--config-name is {name}, but {folder} holds no such YAML file.")
-    primary = _read(CONF_DIR / "config.yaml") if path is None else _over_ours(_read(path), folder, rest)
+    if not (primary := _read(path or CONF_DIR / "config.yaml")):
+        raise UserError(f"{path} sets no key. Write those that you want to change, such as `epochs: 10`.")
+    if path is not None:
+        primary = _over_ours(primary, folder, rest)
     OmegaConf.update(primary, "hydra.searchpath", [f"own://{folder}", f"file://{CONF_DIR}"])
     Plugins.instance().register(_OwnFolder)
     ConfigStore.instance().store(_PRIMARY, primary)
@@ -81,8 +84,9 @@ def _over_ours(own: DictConfig, folder: Path, overrides: list[str]) -> DictConfi
         path = name and (_find(folder, f"{group}/{name}") or _find(CONF_DIR, f"{group}/{name}"))
         if group == "experiment" and chosen:
             raise UserError(f"A file cannot choose `experiment: {chosen}`. Add experiment={chosen} to the command.")
-        if chosen and not path:
-            raise UserError(f"The file chooses `{group}: {chosen}`, and there is no such preset.")
+        # A mask of another name is the user's own only if it says what to remove. Otherwise it would train dense.
+        if not path and (chosen or (group == "mask" and "sparsity" not in own.mask)):
+            raise UserError(f"The file chooses the {group} {name!r}, and there is no such preset. See --help.")
         if path or group == "optimizer":  # an own optimizer still needs a rate
             base[group].merge_with(_read(path or CONF_DIR / group / f"{usual}.yaml"))
     groups = [{group.name: None} for group in sorted(CONF_DIR.iterdir(), key=_is_last) if group.is_dir()]

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torchvision import models
 
@@ -64,10 +65,12 @@ def build_model(
     arguments: Mapping[str, Any] | None = None,
     *,
     run_code: bool = False,
+    side: int | None = None,
 ) -> nn.Module:
     """A stock classifier on the CPU, initialised from torch's global generator and then from `weights`.
 
-    A name such as `mynet:MyNet` needs `run_code`, so that one from a stored file runs nothing by itself.
+    A name such as `mynet:MyNet` needs `run_code`, so that one from a stored file runs nothing by itself. Lazy layers
+    get their shapes from images of `side` pixels.
     """
     if is_own(name) and not run_code:
         raise UserError(f"This model is built by running {name}, which is not done unasked.")
@@ -80,6 +83,9 @@ def build_model(
         raise UserError(f"model.name={name} cannot be built with model.arguments={arguments}: {error}") from error
     if not isinstance(model, nn.Module):
         raise UserError(f"model.name={name} must return a torch.nn.Module, not {type(model).__name__}.")
+    if side is not None and any(map(nn.parameter.is_lazy, model.parameters())):
+        model.eval()(torch.zeros(2, 3, side, side))
+        model.train()
     if weights is not None:
         if fit_widths(model, read_weights(name, weights)):
             log.info("%s holds a shrunk %s, so the model gets its widths.", weights, name)

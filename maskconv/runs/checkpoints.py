@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from maskconv.config.names import is_own, source_hash
 from maskconv.data import Dataset
 from maskconv.runs.identity import Run
 from maskconv.utils.errors import UserError
@@ -43,7 +42,8 @@ def describe_network(run: Run, dataset: Dataset) -> dict[str, Any]:
 def describe_parts(run: Run) -> dict[str, Any]:
     """What more it takes to build a network or a convolution of the user's own again."""
     model, conv = run.config.model, run.config.mask.conv if run.arm == "masked" else None
-    sources = {name: source_hash(name) for name in (model.name, conv) if name is not None and is_own(name)}
+    hashes = {model.name: run.recipe.get("model.name_source"), conv: run.treatment.get("mask.conv_source")}
+    sources = {name: digest for name, digest in hashes.items() if digest is not None}
     return {"arguments": model.arguments, "conv": conv, "sources": sources}
 
 

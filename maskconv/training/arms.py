@@ -58,8 +58,8 @@ def starting_model(run: Run, session: Session) -> nn.Module:
     """The stock model that every arm of this seed starts from."""
     torch.manual_seed(run.seed)
     config, hardware = run.config.model, session.hardware
-    classes = len(session.dataset.classes)
-    model = build_model(config.name, classes, config.stem, config.weights, config.arguments, run_code=True)
+    classes, side = len(session.dataset.classes), run.config.data.resize or run.config.data.image_size
+    model = build_model(config.name, classes, config.stem, config.weights, config.arguments, run_code=True, side=side)
     scale_residual_branches(model, config)
     _check_fit(model, run.config, classes)
     return model.to(hardware.device, memory_format=hardware.memory_format)  # type: ignore[call-overload]

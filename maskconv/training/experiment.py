@@ -20,6 +20,7 @@ from maskconv.runs.identity import Run, plan_runs
 from maskconv.runs.results import RESULT_FILE, RunResult
 from maskconv.training.arms import Session, check_mask
 from maskconv.training.distillation import check_teachers, teacher_of
+from maskconv.training.layout import with_working_layout
 from maskconv.training.loop import Training
 from maskconv.training.losses import build_loss
 from maskconv.training.optimizers import learning_rates
@@ -77,6 +78,7 @@ def open_session(config: Config, hardware: Hardware, world: World) -> Session:
         *(dataset.name, " (generated images)" if dataset.generated else ""),
         *(len(dataset.train), held, len(dataset.test), len(dataset.classes), hardware),
     )
+    hardware = with_working_layout(hardware, config, len(dataset.classes))
     batches = Batches(dataset, config, hardware, world)
     if (passes := config.optimizer.accumulate) > (most := batches.size // world.size // 2):
         raise UserError(f"optimizer.accumulate={passes} leaves a pass under two images. Here it can be up to {most}.")

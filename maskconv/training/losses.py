@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,8 @@ def build_loss(config: Config, device: torch.device) -> Callable[[Tensor, Tensor
     """`loss(logits, targets)`. A class of the user's is built with `loss_arguments`, and a function is given them."""
     if config.loss is None:
         return partial(F.cross_entropy, label_smoothing=config.label_smoothing)
-    setting, loss = f"loss={config.loss}", resolve_callable("loss", config.loss)
+    setting = f"loss={config.loss}"
+    loss: Any = resolve_callable("loss", config.loss)
     options = {"label_smoothing": config.label_smoothing} if takes(loss, "label_smoothing") else {}
     options |= config.loss_arguments
     if inspect.isclass(loss):

@@ -35,7 +35,8 @@ def rebuild_model(checkpoint: dict[str, Any], *, run_code: bool = False) -> nn.M
     # The reference arm was trained under torch.nn.utils.prune.
     state = {our_key(key): tensor for key, tensor in checkpoint["model"].items()}
     name, classes, stem = network["model_name"], len(network["classes"]), network["stem"]
-    model = build_model(name, classes, stem, arguments=parts.get("arguments"), run_code=run_code)
+    side = network["input_size"][-1]
+    model = build_model(name, classes, stem, arguments=parts.get("arguments"), run_code=run_code, side=side)
     fit_widths(model, state)
     if network["layers"] is not None:
         conv = resolve_callable("mask.conv", parts["conv"]) if parts.get("conv") in names else None

@@ -55,7 +55,6 @@ def test_two_arms_at_chance_exit_with_3_and_say_why(tiny, capsys):
 
 def test_a_released_result_is_reused_and_paired_though_it_lacks_its_chance(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(Engine, "evaluate", lambda *_: (1.0, 60.0, 90.0))
-    monkeypatch.setattr("maskconv.comparison.charts.draw_charts", lambda lines: [])
     command = [*tiny, "epochs=1", "mask=none"]
     assert status([*command, "mask=stock"]) == 0
     (path,) = tmp_path.glob("runs/*/result.json")

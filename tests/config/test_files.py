@@ -77,6 +77,8 @@ def test_a_runs_saved_config_repeats_it(tmp_path, command):
         (EPOCHS.decode().encode("utf-16"), r"config\.yaml, line 1, is not UTF-8"),
         (b"epochs=7", r"config\.yaml must hold lines of `key: value`"),
         (b"epoch: 7", "Did you mean 'epochs'"),
+        (b"", "sets no key"),
+        (b"mask: {name: RigL_90}", "no such preset"),
         (b"mask: rigl90", "no such preset"),
         (b"mask: [1]", "takes a preset's name"),
         (b"experiment: cpu", "Add experiment=cpu"),

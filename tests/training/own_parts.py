@@ -102,3 +102,16 @@ def missing_file(num_classes):
 class Broken(Net):
     def forward(self, images):
         raise RuntimeError("my own mistake")
+
+
+class Viewing(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.conv, self.fc = nn.Conv2d(3, 4, 3), nn.LazyLinear(num_classes)
+
+    def forward(self, images):
+        return self.fc(self.conv(images).view(len(images), -1))
+
+
+def viewing_conv(input, weight, padding=0):
+    return F.conv2d(input, weight.view(len(weight), -1).view_as(weight), padding=padding)

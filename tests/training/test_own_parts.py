@@ -11,6 +11,7 @@ import torch
 import maskconv
 from maskconv.cli import main
 from maskconv.config.names import resolve
+from maskconv.config.sources import forget_edited
 from maskconv.machine.hardware import Hardware
 from maskconv.machine.world import World
 from maskconv.models import build_model
@@ -20,7 +21,9 @@ from maskconv.training.engine import Engine
 from maskconv.training.experiment import open_session, train_arms
 from maskconv.training.rebuilding import rebuild_model
 from maskconv.utils.errors import CheckFailed, UserError
+from tests.training.test_experiment import events
 
+pytestmark = pytest.mark.filterwarnings("error:The code of")
 CPU = Hardware(torch.device("cpu"))
 
 
@@ -79,6 +82,10 @@ def test_an_own_network_trains_with_its_arguments_and_is_rebuilt_only_when_asked
     with pytest.raises(UserError, match="running mine:Net"):
         build_model(stored["network"]["model_name"], 10)
     assert "mine" not in sys.modules
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("nn.ReLU()", "nn.Tanh()"))
+    forget_edited()
+    with pytest.warns(UserWarning, match="mine:Net has changed"):
+        rebuild_model(stored, run_code=True)
 
 
 @pytest.mark.parametrize("mask", ["none", "channel_50"])
@@ -91,9 +98,9 @@ def test_an_own_convolution_is_audited_twinned_and_trains_as_the_stock_one(confi
     assert "Twin check" in shown
     assert "without the dead channels" not in shown
     assert losses(result) == pytest.approx(losses(expected), rel=1e-4)
-    before = resolve("mine:Conv").calls
-    assert_rebuilds(config, result)
-    assert resolve("mine:Conv").calls == before + 4
+    model, before = assert_rebuilds(config, result), resolve("mine:Conv").calls
+    model(torch.zeros(1, 3, 8, 8))
+    assert resolve("mine:Conv").calls == before + 2
 
 
 @pytest.mark.parametrize(("options", "check"), [("audit=true", "Audit"), ("audit=false", "Twin")])
@@ -101,6 +108,14 @@ def test_a_wrong_convolution_trains_nothing(configure, options, check):
     with pytest.raises(CheckFailed, match=rf"(?s){check}.*weight gradient.*Nothing was trained"):
         train_arms(configure("mask.conv=mine:WrongConv", "twin_steps=1", options))
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("part", ["model.name=mine:Viewing", "mask.conv=mine:viewing_conv"])
+def test_code_that_needs_contiguous_tensors_gets_them(configure, capsys, part):
+    config = configure(part, "twin_steps=1", "epochs=1", "baseline=false")
+    (result,) = train_arms(config)
+    assert "contiguous ones" in capsys.readouterr().out
+    assert_rebuilds(config, result)
 
 
 def test_an_own_loss_gets_its_arguments(configure):
@@ -195,6 +210,7 @@ def test_validation_accuracy_is_reported(configure, capsys):
     (result,) = train_arms(config)
     model, batches = assert_rebuilds(config, result), open_session(config, CPU, World()).batches
     hits = torch.cat([model(x).argmax(1) == y for x, y in batches.validation()])
+    assert events(runs_of(config)[0].folder).Scalars("validation/top1")[-1].value == result.validation_top1
     assert result.validation_top1 == result.history[-1].validation_top1 == 100 * hits.sum().item() / 16
     assert f"validation top-1 {result.validation_top1:.2f}" in capsys.readouterr().out
 
