@@ -8,51 +8,49 @@ from torch import Tensor
 from maskconv.compression.goals import Goal
 from maskconv.compression.patches import as_matrix
 from maskconv.compression.study import Study
-from maskconv.masks.channels import Group, Member, without_channels
+from maskconv.masks.channels import Channels
+from maskconv.masks.channels.graph import Group, Member
 from maskconv.masks.layers import Masks
 from maskconv.masks.make import Method
 from maskconv.masks.patterns import filter_shape
 
 
-def choose_channels(study: Study, method: Method, goal: Goal) -> Masks:
-    groups = [group for group in method.groups if all(member.name in study.layers for member in group.members)]
-    goal.check(_Widths(method, goal).remove_all(groups))
+def choose_channels(study: Study, method: Method, channels: Channels, goal: Goal) -> Masks:
+    # A head that runs only in training has no say.
+    seen = [Group(group.ids, [m for m in group.members if m.name in study.sites]) for group in channels.groups]
+    groups = [group for group in seen if group.members and all(m.name in study.layers for m in group.members)]
+    steps = [_step(group) if channels.step(group) == 1 else channels.step(group) for group in groups]
+    widths = _Widths(method, goal)
+    for group, step in zip(groups, steps, strict=True):
+        widths.remove(group, group.ids.shape[1] - step)
+    goal.check(widths.saved)
     costs = _reading_costs(study, {member.name for group in groups for member in group.members if not member.writes})
-    ranked = {group.name: _summed(group, costs).view(group.parts, -1).sort() for group in groups}
-    widths, gone = _Widths(method, goal), dict.fromkeys(ranked, 0)
+    ranked = [_summed(group, costs).view_as(group.ids).sort() for group in groups]
+    widths, gone = _Widths(method, goal), [0] * len(groups)
 
-    def error_for_saving(group: Group) -> float:
-        error = ranked[group.name].values[:, gone[group.name] :][:, : _step(group)].sum()
-        return float(error) / max(widths.saving(group, _step(group)), 1e-30)
+    def left(index: int) -> int:
+        return groups[index].ids.shape[1] - gone[index]
+
+    def going(index: int) -> int:
+        return left(index) % steps[index] or steps[index]
+
+    def error_for_saving(index: int) -> float:
+        error = ranked[index].values[:, gone[index] :][:, : going(index)].sum()
+        return float(error) / max(widths.saving(groups[index], going(index)), 1e-30)
 
     while widths.saved < goal.share * goal.total and (
-        candidates := [group for group in groups if gone[group.name] < _most(group)]
+        candidates := [index for index, step in enumerate(steps) if left(index) > step]
     ):
-        group = min(candidates, key=error_for_saving)
-        widths.remove(group, _step(group))
-        gone[group.name] += _step(group)
-
-    masks = {
-        name: torch.ones_like(study.model.get_parameter(f"{name}.weight"), dtype=torch.bool) for name in method.layers
-    }
-    for group in groups:
-        order = ranked[group.name].indices
-        dead = torch.zeros_like(order, dtype=torch.bool).scatter_(1, order[:, : gone[group.name]], True).flatten()
-        for member in group.members:
-            if member.name in masks:
-                masks[member.name] &= without_channels(
-                    method.layers[member.name], member.indices[dead[member.channels]], member.writes
-                )
-    return masks
+        index = min(candidates, key=error_for_saving)
+        widths.remove(groups[index], going(index))
+        gone[index] += going(index)
+    dead = (group.ids.gather(1, ranked[index].indices[:, : gone[index]]) for index, group in enumerate(groups))
+    return channels.masks(method.layers, dead)
 
 
 def _step(group: Group) -> int:
     """Channels that go at once from each of its parts. Widths that are no multiple of 8 are often slower."""
     return 8 if group.size // group.parts % 8 == 0 and group.size // group.parts >= 64 else 1
-
-
-def _most(group: Group) -> int:
-    return group.size // group.parts - _step(group)
 
 
 def _reading_costs(study: Study, names: set[str]) -> dict[str, Tensor]:
@@ -95,11 +93,6 @@ class _Widths:
         for member, share in self._shares(group, count):
             self.saved += self._saving(member, share)
             self._left[member.name, member.writes] -= share
-
-    def remove_all(self, groups: list[Group]) -> float:
-        for group in groups:
-            self.remove(group, _most(group))
-        return self.saved
 
     def _saving(self, member: Member, share: float) -> float:
         return self._prices[member.name] * share * self._left[member.name, not member.writes]

@@ -17,7 +17,7 @@ from maskconv.compression.samples import read_inputs
 from maskconv.compression.study import Study, studying
 from maskconv.conv import masked_layers
 from maskconv.masks.layers import Masks, get_masks, listing, mask_of, set_masks
-from maskconv.masks.make import MaskWarning, Method, PatternChoice
+from maskconv.masks.make import MaskWarning, Method, PatternChoice, list_reasons
 from maskconv.masks.patterns import NOfM, Pattern, find_pattern
 from maskconv.surgery.convert import Model, convert
 from maskconv.utils.arguments import as_patterns, check_share
@@ -65,8 +65,9 @@ def compress(
             goal: Goal = less_time(method, speedup, first)
         else:
             goal = fewer_weights(method, share) if macs is None else fewer_macs(method, macs, study.probe)
-        if method.groups:
-            masks = choose_channels(study, method, goal)
+        if method.channels is not None:
+            masks = choose_channels(study, method, method.channels, goal)
+            set_masks(pruned, {name: mask for name, mask in masks.items() if name not in study.sites})  # training heads
         else:
             _prune_by_magnitude(pruned, study, method)
             present = {name: layer.sparsity for name, layer in masked_layers(pruned).items() if name in method.layers}
@@ -76,7 +77,7 @@ def compress(
         if method.misfits:
             share = method.true_sparsity(get_masks(pruned))
             message = f"The pattern does not fit {listing(method.misfits)}. The true sparsity is {share:.2%}."
-            warnings.warn(message, MaskWarning, stacklevel=2)
+            warnings.warn(f"{message} Left whole:{list_reasons(method.misfits)}", MaskWarning, stacklevel=2)
         # Weights that were made in inference mode can be written only there.
         with torch.inference_mode(any(map(Tensor.is_inference, model.parameters()))):
             convert(unwrap(model), exclude, linear=linear).load_state_dict(pruned.state_dict())

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from maskconv.compression.samples import for_model, sample_count
+from maskconv.masks.probe import random_projection
 from maskconv.surgery.channels import WeightLayer, channel_axis
 from maskconv.utils.calling import call, tensors_in
 from maskconv.utils.private import _BatchNorm
@@ -72,7 +73,8 @@ def find_sites(model: nn.Module, inputs: list[Any]) -> dict[str, Site]:
                 for node, norm in readers:
                     if node in outputs and uses[node] == calls[norm] == calls[outputs[node]] == 1:
                         sites[outputs[node]].norm = norm
-            torch.autograd.backward(results, [torch.randn(x.shape, generator=generator).to(x) for x in results])
+            if results:
+                random_projection(results, generator).backward()
             if (seen := seen + sample_count(input)) >= _DRAWS:
                 break
     for site in sites.values():

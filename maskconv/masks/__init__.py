@@ -4,7 +4,7 @@ from maskconv.masks.budgets import BUDGETS
 from maskconv.masks.files import load_masks, save_masks
 from maskconv.masks.layers import get_masks, set_masks
 from maskconv.masks.make import MaskWarning, make_masks
-from maskconv.masks.patterns import PATTERNS
+from maskconv.masks.patterns import PATTERNS, CoupledChannels
 from maskconv.masks.schedules import (
     SCHEDULES,
     ACDCSchedule,
@@ -28,6 +28,7 @@ __all__ = [
     "SCHEDULES",
     "SCORES",
     "ACDCSchedule",
+    "CoupledChannels",
     "FeatherSchedule",
     "FixedSchedule",
     "GraNetSchedule",

@@ -1,6 +1,7 @@
 """Choosing masks from a score, a budget and a pattern."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import compress
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from maskconv.conv.mask import apply_mask, as_mask
 from maskconv.masks import budgets, scores
 from maskconv.masks.budgets import BUDGETS, Budget
-from maskconv.masks.channels import Group, channel_masks, find_groups
+from maskconv.masks.channels import Channels
 from maskconv.masks.layers import Masks, listing, mask_of, target_layers, weight_of
 from maskconv.masks.patterns import CoupledChannels, NOfM, Pattern, Tiles, find_pattern
 from maskconv.masks.probe import Batches, Loss, Probe, cross_entropy, measuring, split_batch
@@ -57,7 +58,8 @@ def make_masks(
             "noise_taylor" with `pattern="channel"`.
         budget: A name in `BUDGETS`, `budget(scores, sparsity)`, or a mapping from layer names or globs to
             sparsities, under which the other layers get `sparsity`.
-        pattern: A name in `PATTERNS`, "N:M", a block size such as "8x1", or `pattern(scores, sparsity)`.
+        pattern: A name in `PATTERNS`, "N:M", a block size such as "8x1", a `CoupledChannels` with settings,
+            or `pattern(scores, sparsity)`.
         exclude: Names or glob patterns of layers, or of the blocks that hold them, to leave out.
         batches: (input, target) pairs for the scores that need data. All of them are used.
         loss: `loss(output, target)`, by default cross-entropy, for GraSP of the logits over 200.
@@ -139,7 +141,7 @@ class Method:
         self.batches = list(batches) if self.from_data and isinstance(batches, Iterator) else batches
         self.covered = target_layers(model, exclude)
         self.table = budgets.read_table(budget, model, self.covered) if isinstance(budget, Mapping) else {}
-        self.groups: list[Group] = []
+        self.channels: Channels | None = None
         self._fit(pattern)
         self.generator = shared_generator(generator, self.device) if "generator" in self.requests else None
         self._reported = False
@@ -153,16 +155,15 @@ class Method:
             with measuring(self.device):
                 probe = Probe(self.model, self.covered)
                 probe.model.eval()
-                groups = find_groups(probe, self._example())
-            self.groups = [group for group in groups if group.obstacle is None]
-            self.misfits = {group.name: group.obstacle for group in groups if group.obstacle is not None}
-            fitting = {member.name for group in self.groups for member in group.members}
+                self.channels = Channels(probe, self._example(), self.pattern)
+            self.misfits = self.channels.misfits
+            fitting = {member.name for group in self.channels.groups for member in group.members}
         else:
             self.misfits = {name: why for name, layer in self.covered.items() if (why := self.pattern.misfit(layer))}
             fitting = self.covered.keys() - self.misfits.keys()
         self.layers = {name: layer for name, layer in self.covered.items() if name in fitting}
         if not self.layers:
-            reasons = self._list_misfits() or "\n  All channels are the model's inputs or outputs."
+            reasons = list_reasons(self.misfits) or "\n  All channels are the model's inputs or outputs."
             raise ValueError(f"pattern={pattern!r} fits no layer of this model. Choose another one.{reasons}")
 
     def _example(self) -> Any:
@@ -193,7 +194,7 @@ class Method:
         if self.misfits and not self._reported and ramp(self.sparsity) == self.sparsity:
             self._reported = True
             message = f"The pattern does not fit everywhere, so the true sparsity is {self.true_sparsity(masks):.2%}."
-            warnings.warn(f"{message} Left whole:{self._list_misfits()}", MaskWarning, stacklevel=3)
+            warnings.warn(f"{message} Left whole:{list_reasons(self.misfits)}", MaskWarning, stacklevel=3)
         return masks
 
     def true_sparsity(self, masks: Masks) -> float:
@@ -201,9 +202,6 @@ class Method:
         in_force = [masks.get(name, mask_of(layer)) for name, layer in self.covered.items()]
         pruned = sum(mask.numel() - int(mask.count_nonzero()) for mask in in_force if mask is not None)
         return pruned / sum(weight_of(layer).numel() for layer in self.covered.values())
-
-    def _list_misfits(self) -> str:
-        return "".join(f"\n  {name!r}: {why}" for name, why in self.misfits.items())
 
     def _prepare_measurements(self) -> Callable[[Masks], Signals]:
         """A function from the live weights to the derivatives that the score asks for, by kind and layer."""
@@ -261,14 +259,22 @@ class Method:
             raise ValueError(f"A budget must return a sparsity for each of the layers {listing(values)}, by name.")
         shares = {name: check_share(f"budget[{name!r}]", share, whole=True) for name, share in answer.items()}
         shares |= {name: inner(outer(share)) for name, share in self.table.items()}
-        if self.groups:
-            return channel_masks(self.groups, self.layers, values, shares)
+        if self.channels is not None:
+            return self.channels.select(self.layers, values, shares)
         masks = {}
         for name, layer in self.layers.items():
             weight = weight_of(layer)
             mask = as_mask(self.pattern.select(values.pop(name), shares[name], layer), weight.shape, f"layer {name!r}")
             masks[name] = mask.to(weight.device).expand(weight.shape).contiguous()
         return masks
+
+
+def list_reasons(reasons: Mapping[str, str]) -> str:
+    """A line for each reason, with all the layers that it holds for."""
+    layers = defaultdict(list)
+    for name, reason in reasons.items():
+        layers[reason].append(repr(name))
+    return "".join(f"\n  {', '.join(names)}: {reason}" for reason, names in layers.items())
 
 
 def any_live(is_bad: Callable[[Tensor], Tensor], values: Tensor, live: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from maskconv.masks.budgets import live_count
 from maskconv.masks.layers import weight_of
 from maskconv.masks.ranking import keep_best
-from maskconv.utils.arguments import look_up
+from maskconv.utils.arguments import check_count, look_up
 
 
 def by_filter(values: Tensor, layer: nn.Module) -> Tensor:
@@ -122,8 +122,21 @@ class NOfM(Pattern):
         return as_weight(keep.flatten(1, 2), layer)
 
 
+@dataclass(frozen=True, kw_only=True)
 class CoupledChannels(Pattern):
-    """Channels go from every layer that writes or reads them. That spans layers, so `channels.py` selects them."""
+    """`pattern="channel"` with settings: channels go from every layer that writes or reads them.
+
+    Args:
+        multiple: Each layer that loses channels keeps the nearest multiple of this many, such as 8 or 16.
+        exact: If false, channels go even where cutting them out changes the outputs, as under a layer norm.
+            Then call `shrink` with `exact=False` too, and fine-tune.
+    """
+
+    multiple: int = 1
+    exact: bool = True
+
+    def __post_init__(self) -> None:
+        check_count("multiple", self.multiple)
 
 
 @dataclass(frozen=True)

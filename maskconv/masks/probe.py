@@ -1,7 +1,7 @@
 """Measuring a model through a copy, so that its weights, statistics, gradients and mode cannot change."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from maskconv.conv.function import effective_weight
 from maskconv.masks.layers import Layers, mask_of, weight_of
 from maskconv.utils.calling import call, copy_model, kept_random_state, tensors_in, unwrap
 from maskconv.utils.distributed import sum_over_ranks
+from maskconv.utils.examples import map_floats
 from maskconv.utils.private import _BatchNorm, _ConvNd, tree_map_only
 from maskconv.utils.transfer import copy_like
 
@@ -106,8 +107,19 @@ class Probe:
 
     def flow(self, example: Any) -> dict[str, Tensor]:
         """The gradient of the summed output for one input of ones."""
-        ones = tree_map_only(Tensor, lambda x: torch.ones_like(x[:1]) if x.is_floating_point() else x[:1], example)
-        outputs = [output for output in tensors_in(call(self.model, ones)) if output.is_floating_point()]
+
+        def run(samples: slice) -> Any:
+            return call(self.model, map_floats(torch.ones_like, tree_map_only(Tensor, lambda x: x[samples], example)))
+
+        try:
+            output = run(slice(1))
+        except Exception:  # the batch size is written into the model, or an input has no batch axis
+            output = run(slice(None))
+        outputs = [output for output in tensors_in(output) if output.is_floating_point()]
+        if not outputs:
+            raise ValueError(
+                "SynFlow needs an output of real numbers, and this model returns none. Choose another score."
+            )
         total = torch.stack([output.sum() for output in outputs]).sum()
         return dict(zip(self.layers, self._gradients(total), strict=True))
 
@@ -117,7 +129,7 @@ class Probe:
         Batch norms take the noise's own statistics, which puts each channel in the range that it has on real data.
         """
         sizes = [x[:1].numel() for x in tensors_in(example) if x.is_floating_point()]
-        samples = min(_NOISE_SAMPLES, max(2, _NOISE_ELEMENTS // max([1, *sizes])))
+        samples = min(_NOISE_SAMPLES, max(2, _NOISE_ELEMENTS // max([self._first_input_size(example), *sizes])))
         for module in self.model.eval().modules():
             if isinstance(module, _BatchNorm):
                 module.training, module.momentum = bool(sizes), 0.0  # repeated integers may have no variance
@@ -130,19 +142,30 @@ class Probe:
         gradients = [_widened(gradient).where(gradient.isfinite().all(), 0) for gradient in self._gradients(value)]
         return dict(zip(self.layers, gradients, strict=True))
 
+    def _first_input_size(self, example: Any) -> int:
+        """The elements of one sample at the first convolution. A detector enlarges its images before that."""
+        size = 1
+
+        def stop(layer: Any, args: Any) -> None:
+            nonlocal size
+            size = args[0].shape[-len(layer.kernel_size) - 1 :].numel()
+            raise StopIteration
+
+        with ExitStack() as hooks, suppress(Exception), torch.no_grad():
+            for module in self.model.modules():
+                if isinstance(module, _ConvNd):
+                    hooks.enter_context(module.register_forward_pre_hook(stop))
+            call(self.model, map_floats(torch.clone, example))
+        return size
+
     def _project_noise(self, example: Any, samples: int | None) -> Tensor:
         generator = torch.Generator().manual_seed(0)
 
-        def noise(like: Tensor) -> Tensor:
-            return copy_like(torch.randn(like.shape, generator=generator, dtype=torch.float32, device="cpu"), like)
-
         def draw(x: Tensor) -> Tensor:
             x = x.clone() if samples is None else x[torch.arange(samples, device=x.device) % len(x)]
-            return noise(x) if x.is_floating_point() else x
+            return _noise_like(x, generator) if x.is_floating_point() else x
 
-        outputs = tensors_in(call(self.model, tree_map_only(Tensor, draw, example)))
-        terms = ((_widened(output) * noise(output)).sum() for output in outputs if output.is_floating_point())
-        return sum(terms, torch.zeros(()))
+        return random_projection(call(self.model, tree_map_only(Tensor, draw, example)), generator)
 
     def derivatives(self, wanted: Sequence[str], batches: Batches, loss: Loss) -> dict[str, dict[str, Tensor]]:
         """Those of `gradient`, `squared_gradient` and `hessian_gradient` that are `wanted`, each by layer."""
@@ -183,6 +206,16 @@ class Probe:
         if examples == 0:
             raise ValueError("batches is empty. Give at least one (input, target) pair.")
         return {name: total.div_(examples) for name, total in zip(self.layers, totals, strict=True)}
+
+
+def random_projection(output: Any, generator: torch.Generator) -> Tensor:
+    """A model's output along a random direction. Its gradient tells what matters to the output, without a loss."""
+    terms = ((_widened(x) * _noise_like(x, generator)).sum() for x in tensors_in(output) if x.requires_grad)
+    return sum(terms, torch.zeros(())).real
+
+
+def _noise_like(like: Tensor, generator: torch.Generator) -> Tensor:
+    return copy_like(torch.randn(like.shape, generator=generator, dtype=torch.float32, device="cpu"), like)
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:

@@ -4,7 +4,7 @@ import copy
 import inspect
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -34,12 +34,24 @@ def _takes(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors of a model's input or output, however they are nested."""
+    """The tensors of a model's input or output, however they are nested in containers, dataclasses or other objects."""
+    return _tensors_in(value, set())
+
+
+def _tensors_in(value: Any, seen: set[int]) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, Mapping):
-        value = list(value.values())
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+        items: Iterable[Any] = value.values()
+    elif isinstance(value, list | tuple):
+        items = value
+    elif callable(value) or inspect.ismodule(value) or id(value) in seen:
+        return []
+    else:
+        seen.add(id(value))
+        slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
+        items = [*getattr(value, "__dict__", {}).values(), *slots]
+    return [tensor for item in items for tensor in _tensors_in(item, seen)]
 
 
 def unwrap(model: nn.Module) -> nn.Module:

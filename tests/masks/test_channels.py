@@ -157,10 +157,10 @@ def test_a_group_follows_its_least_sparse_writer():
 @pytest.mark.parametrize(
     ("start", "exclude", "reason"),
     [
-        (lambda: [nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8)], [], "mixed with others"),
+        (lambda: [nn.Conv2d(8, 8, 1), nn.GroupNorm(1, 8)], [], "mixed with others"),
         (lambda: [nn.Conv2d(8, 8, 1), nn.Softmax(1)], [], "mixed with others"),
-        (lambda: [nn.Conv2d(8, 8, 1), nn.ChannelShuffle(2)], [], "mixed with others"),
-        (lambda: [Residual(nn.Conv2d(8, 8, 1))], [], "mixed with others"),
+        (lambda: [nn.Conv2d(8, 8, 1), nn.LocalResponseNorm(3)], [], "through local_response_norm in '1'"),
+        (lambda: [Residual(nn.Conv2d(8, 8, 1))], [], "model's input"),
         (lambda: [nn.Conv2d(8, 8, 1), Residual(nn.Conv2d(8, 8, 1))], ["0"], "'0', which is not masked"),
         (lambda: [nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 3, padding=1)], ["1"], "'1', which is not masked"),
         (lambda: [nn.Conv2d(8, 8, 1, groups=8)], [], "model's input"),

@@ -85,6 +85,7 @@ def test_random_structured_masks_keep_the_outputs(dims, transposed, groups, padd
         kill(layer, *((torch.rand(size) < 0.4).nonzero().flatten().tolist() for size in layer.weight.shape[:2]))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", maskconv.NothingToShrink)
+        warnings.simplefilter("ignore", maskconv.MaskWarning)
         small = shrunk(model, (1, 4, *[4] * dims), (2, 4, *[5] * dims))
     loaded = maskconv.load_shrunk(build(), small.state_dict())
     input = torch.randn(1, 4, *[4] * dims)
@@ -121,7 +122,8 @@ def test_before_zero_padding_only_a_constant_of_zero_can_go(size):
     with pytest.warns(maskconv.NothingToShrink, match='pattern="channel"'):
         assert shrunk(model, (1, 3, size, size), (1, 3, 9, 9))[0].out_channels == 6
     model[1].bias.detach()[4] = -5
-    assert shrunk(model, (1, 3, size, size), (1, 3, 9, 9))[0].out_channels == 5
+    with pytest.warns(maskconv.MaskWarning, match="'3' still reads"):
+        assert shrunk(model, (1, 3, size, size), (1, 3, 9, 9))[0].out_channels == 5
 
 
 def test_a_live_filter_that_is_off_for_the_example_stays():
@@ -182,18 +184,42 @@ def test_a_group_that_cannot_be_cut_does_not_stop_the_others(join, width, unread
     assert (small.left.out_channels, small.right.out_channels, small.last.in_channels) == (left, right, 3)
 
 
-def test_a_model_that_torch_pruning_fails_on_comes_back_whole(monkeypatch):
+def test_a_model_that_defeats_the_trace_comes_back_whole():
+    def refuse_tracing(module, args):
+        assert not torch.overrides.has_torch_function(args)
+
     model = chain(nn.Conv2d(6, 4, 1))
+    model[2].register_forward_pre_hook(refuse_tracing)
     kill(model[0], filters=[1])
-    monkeypatch.setattr(torch_pruning.DependencyGraph, "build_dependency", lambda *_, **__: 1 // 0)
-    with pytest.warns(maskconv.NothingToShrink, match="cannot follow.*ZeroDivisionError"):
+    with pytest.warns(maskconv.NothingToShrink, match="cannot be followed.*AssertionError"):
         assert shrunk(model, (1, 3, 8, 8))[0].out_channels == 6
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_use_that_the_trace_cannot_see_is_caught_by_the_outputs():
+    hidden = torch.jit.trace(lambda x: x.mean(1, keepdim=True), torch.zeros(1, 4, 5, 5))
+    model = trained(Branches(lambda a, b: a + b + hidden(b), 4))
+    kill(model.left, filters=[1])
+    kill(model.middle, inputs=[1])
+    kill(model.last, inputs=[0, 2])
+    with pytest.warns(maskconv.MaskWarning, match="'left': removing its channels changes the outputs"):
+        small = shrunk(model, (1, 3, 5, 5))
+    assert (small.left.out_channels, small.last.in_channels) == (4, 3)
+
+
+def test_dead_filters_that_stay_are_named_with_their_reason():
+    model = chain(nn.Conv2d(6, 4, 3, padding=1), nn.Conv2d(4, 2, 1))
+    kill(model[0], filters=[1])
+    kill(model[3], filters=[1])
+    with pytest.warns(maskconv.MaskWarning, match="'0': '3' still reads its channels"):
+        assert shrunk(model, (1, 3, 8, 8))[3].out_channels == 3
 
 
 def test_a_layer_that_is_all_dead_keeps_one_channel():
     model = chain(nn.Conv2d(6, 4, 1))
     kill(model[0], filters=range(6))
-    assert shrunk(model, (1, 3, 8, 8))[0].out_channels == 1
+    with pytest.warns(maskconv.MaskWarning, match="only one channel"):
+        assert shrunk(model, (1, 3, 8, 8))[0].out_channels == 1
 
 
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.no_grad, torch.inference_mode])

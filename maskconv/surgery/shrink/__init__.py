@@ -1,6 +1,5 @@
 """Making a physically smaller stock model that computes what a masked one does."""
 
-import copy
 import warnings
 from collections.abc import Mapping
 
@@ -8,12 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from maskconv.surgery.channels import WeightLayer, add_bias, replace_tensor, update_sizes
+from maskconv.masks.channels.graph import Graph
+from maskconv.masks.layers import listing
+from maskconv.masks.make import MaskWarning, list_reasons
+from maskconv.surgery.channels import WeightLayer, add_bias, live_channels, replace_tensor, update_sizes
 from maskconv.surgery.convert import restore
-from maskconv.surgery.shrink.folding import fold_constants
-from maskconv.surgery.shrink.removal import Removal, UntraceableModel, find_removals, with_removals
-from maskconv.utils.calling import Model, copy_model
-from maskconv.utils.examples import Example, check_arguments, map_floats, outputs_on, relative_difference
+from maskconv.surgery.shrink.checking import Reference
+from maskconv.surgery.shrink.removal import Removal, dead_filters_left, survey, with_removals
+from maskconv.utils.calling import Model, copy_model, unwrap
+from maskconv.utils.examples import Example, check_arguments, map_floats, outputs_on
 
 _NO_FREE_CHANNEL = (
     "Scattered zeros free none, nor does a dead filter whose constant output reaches a padded convolution or a "
@@ -25,35 +27,52 @@ class NothingToShrink(UserWarning):
     """No channel of the model can be removed without changing its outputs."""
 
 
-def shrink(model: Model, example_input: Example) -> Model:
+def shrink(model: Model, example_input: Example, *, exact: bool = True) -> Model:
     """A stock copy of `model` without the channels that have no effect in evaluation mode. `model` is not changed.
 
     A channel goes if no layer reads it, or if it is a constant that its readers can take into their biases (a layer
-    without a bias then gets one). Each step is tested on `example_input` and on noise of its shape, and one that
-    changes the outputs is not taken. If nothing can go, it warns with `NothingToShrink` and returns a full-size copy.
+    without a bias then gets one). The result is tested on `example_input` and on noise of its shape. A `MaskWarning`
+    names the layers that keep dead filters. If nothing can go, it warns with `NothingToShrink` and returns a full copy.
+
+    With `exact=False`, dead and unread channels go even if that changes the outputs, as it does under a layer norm.
     """
     check_arguments(model, example_input)
     with torch.inference_mode(False):
-        stock = _stock_copy(model)
-        generator = torch.Generator().manual_seed(0)
-        noise = map_floats(lambda tensor: torch.randn(tensor.shape, generator=generator).to(tensor), example_input)
-        probes = [example_input, noise]
-        expected = outputs_on(stock, probes[:1])
-        if not expected or any(output.isnan().any() for output in expected):
+        small = stock = _stock_copy(model)
+        outputs = outputs_on(stock, [example_input])
+        if not outputs or any(output.isnan().any() for output in outputs):
             raise ValueError(
                 "The model gives NaN, or no tensor, for this example, so a smaller model cannot be checked against it. "
                 "Pass a real input, and look for NaN in the weights."
             )
-        expected += outputs_on(stock, probes[1:])
-        small, reason = stock, _NO_FREE_CHANNEL
-        try:
-            # Removing a filter can leave unread the channels that it alone read.
-            while (smaller := _shrink_once(small, probes, expected)) is not None:
-                small = smaller
-        except UntraceableModel as error:
-            reason = f"Torch-Pruning cannot follow its channels ({error.__cause__!r}). Shrink its parts one by one."
+        generator = torch.Generator().manual_seed(0)
+        noise = map_floats(lambda tensor: torch.randn(tensor.shape, generator=generator).to(tensor), example_input)
+        left: dict[str, str] = {}
+        reason = _NO_FREE_CHANNEL
+        while _has_dead_channels(small):  # removing a filter can leave unread the channels that it alone read
+            try:
+                graph, removals = survey(small, example_input, exact)
+            except Exception as error:  # a model can defeat the trace in no particular way
+                reason = f"Its channels cannot be followed ({error!r}). Shrink its parts one by one."
+                break
+            if not removals:
+                smaller = small
+            elif exact:
+                smaller = _with_harmless_removals(small, removals, Reference(small, graph, [example_input, noise]))
+            else:
+                smaller = with_removals(small, removals)
+            # After a second inexact round, `load_shrunk` could arrive at other groups in a group norm.
+            if smaller is small or not exact:
+                left, small = dead_filters_left(small, graph), smaller
+                break
+            small = smaller
+    named = f" These layers keep filters of zeros:{list_reasons(left)}" if left else ""
     if small is stock:
-        warnings.warn(f"No channel of the model can be removed. {reason}", NothingToShrink, stacklevel=2)
+        warnings.warn(f"No channel of the model can be removed. {reason}{named}", NothingToShrink, stacklevel=2)
+        return small
+    if left:
+        warnings.warn(f"Not every dead channel can be removed.{named}", MaskWarning, stacklevel=2)
+    _warn_of_unseen_heads(small, graph)
     return small
 
 
@@ -76,12 +95,13 @@ def load_shrunk(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
 
 def _refuse_other_networks(model: nn.Module, state_dict: Mapping[str, Tensor]) -> None:
     own = model.state_dict()
+    filters = {f"{name}.weight".lstrip(".") for name, layer in model.named_modules() if isinstance(layer, WeightLayer)}
     problems = [f"it lacks {key}" for key in own if key not in state_dict]
     for key, value in state_dict.items():
         if key not in own:
             if not (key.endswith("bias") and key.removesuffix("bias") + "weight" in own):
                 problems.append(f"the model lacks {key}")
-        elif isinstance(value, Tensor) and not _is_cut_from(value.shape, own[key].shape):
+        elif isinstance(value, Tensor) and not _is_cut_from(value.shape, own[key].shape, key in filters):
             problems.append(f"{key} has shape {tuple(value.shape)}, and {tuple(own[key].shape)} in the model")
     if problems:
         listed = "; ".join(problems[:5]) + (f"; and {len(problems) - 5} more" if len(problems) > 5 else "")
@@ -90,8 +110,9 @@ def _refuse_other_networks(model: nn.Module, state_dict: Mapping[str, Tensor]) -
         )
 
 
-def _is_cut_from(shape: torch.Size, full: torch.Size) -> bool:
-    return len(shape) == len(full) and shape[2:] == full[2:] and all(a <= b for a, b in zip(shape, full, strict=True))
+def _is_cut_from(shape: torch.Size, full: torch.Size, has_taps: bool) -> bool:
+    fits = len(shape) == len(full) and all(a <= b for a, b in zip(shape, full, strict=True))
+    return fits and (not has_taps or shape[2:] == full[2:])
 
 
 def _stock_copy(model: Model) -> Model:
@@ -104,51 +125,36 @@ def _stock_copy(model: Model) -> Model:
     return stock
 
 
-def _shrink_once(model: Model, probes: list[Example], expected: list[Tensor]) -> Model | None:
-    """A smaller copy of `model` that gives `expected`, if there is one."""
-    folded = copy.deepcopy(model)
-    if fold_constants(folded, probes[0]) and _gives(folded, probes, expected):
-        model = folded
-    if not (removals := find_removals(model, probes[0])):
-        return None
-    exact = _exact_removals(model, removals, probes)
-    small = with_removals(model, exact)
-    return small if exact and _gives(small, probes, expected) else None
+def _has_dead_channels(model: nn.Module) -> bool:
+    layers = [module for module in model.modules() if isinstance(module, WeightLayer)]
+    return not all(live_channels(layer, "in").all() and live_channels(layer, "out").all() for layer in layers)
 
 
-def _exact_removals(model: nn.Module, removals: list[Removal], probes: list[Example]) -> list[Removal]:
-    """Those of `removals` that leave the outputs alone, found by bisection."""
-    # In float32, a wrong cut in a branch with a small gain would pass for rounding.
-    try:
-        precise, inputs = copy.deepcopy(model).double(), map_floats(Tensor.double, probes)
-        expected = outputs_on(precise, inputs)
-    except (RuntimeError, TypeError):  # the model or its device cannot work in float64
-        precise, inputs = model, probes
-        expected = outputs_on(precise, inputs)
-    exact: list[Removal] = []
-    pending = [removals]
+def _with_harmless_removals(model: Model, removals: list[Removal], reference: Reference) -> Model:
+    """`model` after those of `removals` that leave the outputs alone, found by bisection.
+
+    That is all of them, unless the trace has missed a use of the channels, as it does inside TorchScript.
+    """
+    small, pending = model, [removals]
+    harmless: list[Removal] = []
     while pending:
         trial = pending.pop()
-        try:
-            passed = _gives(with_removals(precise, exact + trial), inputs, expected)
-        except Exception:  # a forward with its channel counts written into it fails in a way of its own
-            passed = False
-        if passed:
-            exact += trial
+        candidate = with_removals(model, harmless + trial)
+        if reference.is_met_by(candidate):
+            small, harmless = candidate, harmless + trial
         elif len(trial) > 1:
             pending += [trial[: len(trial) // 2], trial[len(trial) // 2 :]]
-    return exact
+        else:
+            trial[0].graph.pin(trial[0].ids, "removing its channels changes the outputs")
+    return small
 
 
-def _gives(model: nn.Module, probes: list[Example], expected: list[Tensor]) -> bool:
-    return relative_difference(outputs_on(model, probes), expected) <= _tolerance(expected)
-
-
-def _tolerance(outputs: list[Tensor]) -> float:
-    """What another order of summation may change, as a share of the largest output."""
-    tolerances = {torch.float64: 1e-11, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-    # cuDNN rounds float32 products to ten bits by default.
-    return max(
-        tolerances.get(torch.float16 if output.is_cuda and output.dtype == torch.float32 else output.dtype, 0.0)
-        for output in outputs
-    )
+def _warn_of_unseen_heads(model: nn.Module, graph: Graph) -> None:
+    layers = [name for name, module in unwrap(model).named_modules() if isinstance(module, WeightLayer)]
+    if True not in graph.modes and (unseen := [name for name in layers if name not in graph.called]):
+        warnings.warn(
+            f"The model does not take example_input in training mode, so {listing(unseen)} never ran, and may no "
+            "longer fit. Give an example that both modes take, such as (images, targets).",
+            MaskWarning,
+            stacklevel=3,
+        )

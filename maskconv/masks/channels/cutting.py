@@ -1,0 +1,95 @@
+"""Finding the live channels of linear, grouped and transposed layers, and cutting channels out of a model."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from maskconv.masks.channels.graph import Slot
+from maskconv.masks.patterns import by_filter, filter_shape
+from maskconv.utils.private import _ConvNd, _NormBase
+
+WeightLayer = _ConvNd | nn.Linear
+Side = Literal["in", "out"]
+
+
+def groups_of(layer: WeightLayer) -> int:
+    return 1 if isinstance(layer, nn.Linear) else layer.groups
+
+
+def is_depthwise(layer: nn.Module) -> bool:
+    return isinstance(layer, _ConvNd) and 1 < layer.groups == layer.in_channels == layer.out_channels
+
+
+def channel_axis(layer: WeightLayer) -> int:
+    """Counted from the end, so that it holds for batched and unbatched activations."""
+    return 1 - layer.weight.dim()
+
+
+def live_channels(layer: WeightLayer, side: Side) -> Tensor:
+    """For each channel on one side of `layer`, whether any of its weights is not zero."""
+    live = by_filter(layer.weight != 0, layer).unflatten(0, (groups_of(layer), -1))
+    return live.any((2 if side == "out" else 1, 3)).flatten()
+
+
+def cut(model: nn.Module, going: Mapping[Slot, Tensor]) -> None:
+    """Take the marked channels out of each slot, in place. The groups of a layer must lose equally many."""
+    changed = set()
+    for slot, dead in going.items():
+        if not dead.any():
+            continue
+        owner, _, attribute = slot.name.rpartition(".") if slot.role == "holds" else (slot.name, "", "")
+        changed.add(module := model.get_submodule(owner))
+        if isinstance(module, WeightLayer) and not attribute:
+            _cut_layer(module, slot.role, ~dead.to(module.weight.device))
+        elif isinstance(held := getattr(module, attribute), Tensor):
+            replace_tensor(module, attribute, held.index_select(slot.axis, (~dead).nonzero().flatten().to(held.device)))
+        else:
+            setattr(module, attribute, int((~dead).sum()))
+    for module in changed:
+        update_sizes(module)
+
+
+def _cut_layer(layer: WeightLayer, role: str, kept: Tensor) -> None:
+    weight, groups = layer.weight.detach(), groups_of(layer)
+    if role != "reads" and layer.bias is not None:
+        replace_tensor(layer, "bias", layer.bias[kept])
+    if role == "carries" or (role == "writes") != getattr(layer, "transposed", False):
+        weight = weight[kept]
+    else:  # the second axis has each group's own channels
+        weight = torch.cat([part[:, own] for part, own in zip(weight.chunk(groups), kept.chunk(groups), strict=True)])
+    replace_tensor(layer, "weight", weight)
+
+
+def replace_tensor(module: nn.Module, name: str, values: Tensor) -> None:
+    """Put a copy of `values` in place of a parameter or buffer, with the old one's memory format and gradient flag."""
+    old = getattr(module, name)
+    channels_last = old.dim() > 3 and old.stride(1) == 1 and old.stride(-1) > 1
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
+    copy = values.detach().to(old, copy=True, memory_format=formats.get(values.dim(), torch.contiguous_format))
+    setattr(module, name, nn.Parameter(copy, old.requires_grad) if isinstance(old, nn.Parameter) else copy)
+
+
+def update_sizes(module: nn.Module) -> None:
+    """Make the attributes that hold a module's sizes agree with its tensors. `load_shrunk` has only those to go by."""
+    if isinstance(module, nn.Linear):
+        module.out_features, module.in_features = module.weight.shape
+    elif isinstance(module, _ConvNd):
+        module.groups = min(module.groups, len(module.weight))  # only a depthwise layer loses groups
+        module.out_channels, inputs, _ = filter_shape(module)
+        module.in_channels = inputs * module.groups
+    elif isinstance(module, nn.PReLU):
+        module.num_parameters = len(module.weight)
+    elif isinstance(module, _NormBase):
+        lengths = (len(tensor) for tensor in (module.weight, module.running_mean) if tensor is not None)
+        module.num_features = next(lengths, module.num_features)
+    elif isinstance(module, nn.GroupNorm) and module.affine:
+        groups, rest = divmod(len(module.weight), module.num_channels // module.num_groups)
+        module.num_groups = math.gcd(module.num_groups, len(module.weight)) if rest else groups
+        module.num_channels = len(module.weight)
+    elif isinstance(getattr(module, "normalized_shape", None), tuple) and hasattr(module, "weight"):  # any layer norm
+        norm: Any = module
+        if norm.weight is not None and norm.weight.dim() == len(norm.normalized_shape):
+            norm.normalized_shape = tuple(norm.weight.shape)
