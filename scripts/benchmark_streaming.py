@@ -128,7 +128,8 @@ def main() -> int:
 
     steps, peak = first["progress"]["step"], max(whole, stopped, resumed)
     exact = 0 < step < steps and all(torch.equal(value, second["model"][key]) for key, value in first["model"].items())
-    print(f"Peak memory with two workers: {peak / 1e9:.2f} GB; on a tenth of the images, {few / 1e9:.2f} GB")
+    peaks = {"whole": whole, "stopped": stopped, "resumed": resumed, "a tenth of the images": few}
+    print("Peak memory with two workers:", "; ".join(f"{name} {size / 1e9:.2f} GB" for name, size in peaks.items()))
     print(
         f"Stopped at step {step} of {steps} and resumed: {'the same' if exact else 'NOT the same'} weights, bit for bit"
     )

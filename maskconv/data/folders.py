@@ -15,6 +15,7 @@ from maskconv.utils.errors import UserError
 log = logging.getLogger(__name__)
 
 TEST_FOLDERS = ("test", "val", "valid", "validation")
+SPLIT_LIKE = re.compile(r"(?<![a-z])(train(ing)?|test(ing)?|val|valid|validation)(set|data)?(?![a-z])")
 SYSTEM_FILES = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "icon\r"}
 # Pillow registers these suffixes, but they are documents, videos or arrays.
 NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PDF", "WMF"}
@@ -43,10 +44,11 @@ def test_folder(root: Path) -> Path | None:
 
 
 def scan_unsplit(root: Path) -> Listing:
-    for key, folder in class_folders(root).items():
-        # Alone, "train" may be a vehicle.
-        is_split = re.search(r"(?<![a-z])(train(ing)?|test(ing)?|val|valid|validation)(set|data)?(?![a-z])", key)
-        if is_split and (class_folders(folder) or key in TEST_FOLDERS):
+    found = class_folders(root)
+    splits = {key: folder for key, folder in found.items() if SPLIT_LIKE.search(key)}
+    for key, folder in splits.items():
+        # Among other classes, "train" and "test tube" are classes too.
+        if key in TEST_FOLDERS or class_folders(folder) or len(splits) == len(found):
             raise UserError(
                 f"{root} holds no train/ with class folders, and {folder.name}/ looks like a split, not a class. "
                 "Name the splits train/ and test/, or set data.root to a folder that holds the class folders."

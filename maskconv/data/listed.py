@@ -33,10 +33,10 @@ def list_images(path: Path) -> Listing | None:
     if splits := shards.find_shards(path):
         return shards.list_shards(splits)
     subfolders = folders.class_folders(path)
-    has_classes = len(subfolders.keys() - {"train", *folders.TEST_FOLDERS, "images"}) > 1
+    has_classes = "images" not in subfolders and sum(not folders.SPLIT_LIKE.search(key) for key in subfolders) > 1
     if not has_classes and (tables := table.only_table(path)):
         return table.list_tables(path, tables)
-    if train and (folders.class_folders(train) or not has_classes):
+    if train and (folders.class_folders(train) or len(subfolders) == 1 or folders.test_folder(path)):
         return folders.scan(train, folders.test_folder(path))
     return folders.scan_unsplit(path) if len(subfolders) > 1 else None
 

@@ -189,6 +189,11 @@ def test_without_a_test_set_a_fifth_of_each_class_is_held_out(class_folders, ins
     assert load(root.rename(root.with_name("moved"))).fingerprint == dataset.fingerprint
 
 
+def test_folders_named_like_splits_do_not_become_classes(class_folders):
+    with pytest.raises(UserError, match="test_images/ looks like a split"):
+        load(class_folders({"train_images": 2, "test_images": 2}, [""]))
+
+
 def test_a_limit_decodes_only_its_images(class_folders, monkeypatch):
     root, opened, original = class_folders({"a": 30, "b": 30}), [], Image.open
     monkeypatch.setattr(Image, "open", lambda path: opened.append(Path(path).parts[-3]) or original(path))

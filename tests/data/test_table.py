@@ -37,6 +37,8 @@ def test_a_table_as_people_save_it_gives_what_class_folders_give(folders, flat, 
     root, rows = flat
     text = header + "".join(line.format(*row, row[0].removesuffix(".png")) for row in reversed(rows))
     (root / "Pets.CSV").write_bytes(text.encode())
+    for other in ("masks", "notes"):
+        (root / other).mkdir()
     assert load(root).fingerprint == load(root / "Pets.CSV").fingerprint == load(folders).fingerprint
 
 
