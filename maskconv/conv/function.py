@@ -194,9 +194,3 @@ def run(input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
     if not (is_grad_enabled() or has_tangents()):
         return MaskedConvolution.forward(input, weight, bias, mask, settings)
     return MaskedConvolutionWithJvp.apply(input, weight, bias, mask, settings)
-
-
-def is_accelerated(output: Tensor) -> bool:
-    """Whether `output` comes straight from a convolution that has a mask and may use any kernel."""
-    settings = getattr(output.grad_fn, "settings", None)
-    return isinstance(settings, Settings) and settings.kernel != "dense"

@@ -1,5 +1,6 @@
 """What a kernel is."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +13,11 @@ Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 """Of the input, the weight and the bias; None for those that are not needed."""
 
 Needed = tuple[bool, bool, bool]
+
+Bounds = tuple[float, float]
+"""An activation that clamps, such as ReLU. NaN is no bound."""
+
+UNBOUNDED = math.nan, math.nan
 
 
 class Plan(Protocol):

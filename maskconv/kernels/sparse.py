@@ -6,6 +6,7 @@ Tensors keep the stock layouts. Each is rearranged a cache-sized piece at a time
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ import torch
 from torch import Tensor
 
 from maskconv.kernels import costs
+from maskconv.kernels.buffers import scratch_address
 from maskconv.kernels.cpu.machine import ACCUMULATORS, LANES, STREAMED_BYTES, TILE
 from maskconv.kernels.cpu.tiling import TABLE_BYTES, Blocks, Pass, Tiles, make_blocks, make_tiles
-from maskconv.kernels.geometry import Geometry, Shape, is_channels_last
+from maskconv.kernels.geometry import Geometry, Shape, channels_last_strides, is_channels_last
 from maskconv.kernels.interface import Call, Gradients, Kernel, Needed
 from maskconv.utils.private import stock_format
 
@@ -60,6 +62,11 @@ class SparsePlan:
         grad_bias = grad_output.sum([0, *range(2, input.dim())]) if needed[2] else None
         return grad_input if needed[0] else None, grad_weight, grad_bias
 
+    def blocks(self, work: Pass, weight_strides: Shape, parts: int = 1) -> Blocks:
+        if (key := (work.spreads, work.run, work.useful, weight_strides, parts)) not in self._blocks:
+            self._blocks[key] = make_blocks(work, self._mask, weight_strides, parts)
+        return self._blocks[key]
+
     def _run(
         self,
         work: Pass,
@@ -72,18 +79,15 @@ class SparsePlan:
         """The target, and the weight gradient if `saved` is the layer's input. Neither if the dense kernel must run."""
         from maskconv.kernels.cpu import moves, products
 
-        # With a large stride and few channels, as in a patch embedding, the tiles would dwarf the tensors.
-        if work.table_bytes > max(TABLE_BYTES, 4 * (source.nbytes + math.prod(work.target) * source.itemsize)):
+        if not has_room(work, source.itemsize):
             return None, None
         last = work.interleaved or memory_format != torch.contiguous_format
-        source = _arranged(source, True) if work.interleaved else source
-        saved = None if saved is None else _arranged(saved, last)
-        target = _empty(work.target, source, last)
+        source = arranged(source, True) if work.interleaved else source
+        saved = None if saved is None else arranged(saved, last)
+        target = empty(work.target, source, last)
         weight = weight if is_channels_last(weight) else weight.contiguous()
         tiles = make_tiles(work, source.stride(), target.stride())
-        if (key := (work.spreads, work.run, work.useful, weight.stride())) not in self._blocks:
-            self._blocks[key] = make_blocks(work, self._mask, weight.stride())
-        blocks = self._blocks[key]
+        blocks = self.blocks(work, weight.stride())
         if not tiles.complete:
             target[:] = 0 if bias is None else bias.view(-1, *[1] * len(work.kernel))
 
@@ -101,6 +105,7 @@ class SparsePlan:
         groups = min(len(tiles.targets), threads * (8 if saved is None else 1))
         grads = None if saved is None else source.new_zeros(groups, count)
         workers = min(threads, groups * len(blocks.chunks))
+        job = describe(work, source, target, tiles, blocks, workers)
         counters = products.convolve(
             source.dtype,
             workers,
@@ -110,8 +115,10 @@ class SparsePlan:
             grads=grads,
             grads_pitch=count,
             tile_groups=groups,
-            **_describe(work, source, target, tiles, blocks),
-            **_workspace(work, source, target, blocks, workers),
+            source=source,
+            target=target,
+            scratch=scratch_address(workers * job["scratch_pitch"]),
+            **job,
         )
         if counters[products.NOT_FINITE]:
             return None, None
@@ -122,62 +129,56 @@ class SparsePlan:
             # An inf or NaN in `saved` also met the panels' padding, which the dense kernel leaves out.
             if not math.isfinite(grads[0].sum()):
                 return None, None
-        return _arranged(target, memory_format != torch.contiguous_format), grad_weight
+        return arranged(target, memory_format != torch.contiguous_format), grad_weight
 
 
-def _describe(work: Pass, source: Tensor, target: Tensor, tiles: Tiles, blocks: Blocks) -> dict[str, Any]:
+def has_room(work: Pass, itemsize: int) -> bool:
+    """With a large stride and few channels, as in a patch embedding, the tiles would dwarf the tensors."""
+    return work.table_bytes <= max(TABLE_BYTES, 4 * itemsize * (math.prod(work.source) + math.prod(work.target)))
+
+
+def describe(work: Pass, source: Tensor, target: Tensor, tiles: Tiles, blocks: Blocks, workers: int) -> dict[str, Any]:
     interleaved = target.stride(1) == 1
     aligned = (target.shape[1] // work.geometry.groups if interleaved else target.stride(1)) % LANES == 0
     return {
-        "source": source,
         "source_step": source.stride(1),
         "source_channels": work.source[1],
-        "target": target,
         "target_step": target.stride(1),
         "streamed": aligned and target.nbytes > STREAMED_BYTES,
         "tile_count": len(tiles.targets),
         "segments": len(work.segments),
         "pitch": work.pitch,
         "chunk_count": len(blocks.chunks),
+        "workers": workers,
+        "prefetches": source.dtype == torch.float32 and source.nbytes + target.nbytes > STREAMED_BYTES,
+        **_scratch_sizes(work, blocks, source.itemsize),
         **tiles._asdict(),
         **blocks._asdict(),
     }
 
 
-def _workspace(work: Pass, source: Tensor, target: Tensor, blocks: Blocks, workers: int) -> dict[str, Any]:
-    """Each thread's own memory."""
-    dots_size = (work.panel_channels * (work.overhang + 1) + 2 * LANES) * LANES
-    panel_size, sums_size = work.panel_channels * work.pitch, int(blocks.chunks[:, 1].max()) * TILE
-    scratch = source.new_empty(workers, TILE + dots_size + panel_size + 2 * sums_size)
-    lines = np.empty((workers, (work.source[1] + 16) * (work.pitch + 16) // 16 + sums_size // 16 + TILE), np.int64)
-    uncached = source.dtype == torch.float32 and source.nbytes + target.nbytes > STREAMED_BYTES
-    return {
-        "workers": workers,
-        "scratch": scratch,
-        "scratch_pitch": scratch.stride(0),
-        "dots_size": dots_size,
-        "panel_size": panel_size,
-        "sums_size": sums_size,
-        "lines": lines if uncached else None,
-        "lines_pitch": lines.shape[1],
-    }
+def _scratch_sizes(work: Pass, blocks: Blocks, itemsize: int) -> dict[str, int]:
+    """The parts of each thread's own memory, in elements, and the whole in bytes."""
+    channels = math.ceil(blocks.chunks[:, 1].max() / LANES) * LANES
+    dots, sums = (work.panel_channels * (work.overhang + 1) + 2 * LANES) * LANES, channels * TILE
+    panel = max(work.panel_channels * work.pitch, (channels + 2 * LANES) * LANES)  # results pass through it too
+    lines = (work.source[1] + 16) * (work.pitch + 16) // 16 + sums // 16 + TILE
+    whole = math.ceil((itemsize * (TILE + dots + panel + 2 * sums) + 8 * lines) / 64) * 64
+    return {"dots_size": dots, "panel_size": panel, "sums_size": sums, "scratch_pitch": whole}
 
 
-def _empty(shape: Shape, like: Tensor, last: bool) -> Tensor:
-    if not last:
-        return like.new_empty(shape)
-    strides = [math.prod(shape[axis + 1 :]) * shape[1] for axis in range(1, len(shape))]
-    return like.new_empty_strided(shape, (strides[0], 1, *strides[1:]))
+def empty(shape: Shape, like: Tensor, last: bool) -> Tensor:
+    return like.new_empty_strided(shape, channels_last_strides(shape)) if last else like.new_empty(shape)
 
 
-def _arranged(tensor: Tensor, last: bool) -> Tensor:
+def arranged(tensor: Tensor, last: bool) -> Tensor:
     """`tensor` without gaps, with its channels last or in their usual place."""
     from maskconv.kernels.cpu import moves
 
     is_last, is_first = is_channels_last(tensor), tensor.is_contiguous()
     if is_last != is_first and is_last == last:
         return tensor
-    result = _empty(tuple(tensor.shape), tensor, last)
+    result = empty(tuple(tensor.shape), tensor, last)
     if is_last == is_first:  # neither, or both, with strides that could be either's
         return result.copy_(tensor)
     sizes = tensor.shape[1], math.prod(tensor.shape[2:])
@@ -191,12 +192,18 @@ def _cost(call: Call) -> float:
     input, mask, geometry, _ = call
     if input.dtype != torch.float32:  # the prices are those of single precision
         return math.inf
-    both, channels_last = passes(tuple(input.shape), mask.shape, geometry), is_channels_last(input)
-    total = defaultdict(float, {"sparse call": 1.0})
-    for work in both:
+    both = passes(tuple(input.shape), mask.shape, geometry)
+    total = count_work(call, both, is_channels_last(input)) | {"sparse call": 1.0}
+    return costs.nanoseconds(total, input, shares=min(tile_count(work) * _chunks(work) for work in both))
+
+
+def count_work(call: Call, passes: Iterable[Pass], channels_last: bool) -> costs.Work:
+    _, mask, geometry, _ = call
+    total: costs.Work = defaultdict(float)
+    for work in passes:
         taps = sum(len(segment.taps) for segment in work.segments)
         live = np.count_nonzero(mask) * taps / math.prod(work.kernel)
-        tiles, sources = _tiles(work), work.source[1] // geometry.groups * work.bundle
+        tiles, sources = tile_count(work), work.source[1] // geometry.groups * work.bundle
         rows = work.target[1] * len(work.segments) * math.ceil(sources / work.panel_channels)
         panels = (
             tiles * len(work.segments) * work.pitch * work.source[1] * _chunks(work) * work.bundle / geometry.groups
@@ -215,10 +222,10 @@ def _cost(call: Call) -> float:
         total["sparse element"] += elements * (2 if work.interleaved and not channels_last else 1)
         total["sparse single"] += singles
         total["sparse weight"] += live + mask.size / 16
-    return costs.nanoseconds(total, input, shares=min(_tiles(work) * _chunks(work) for work in both))
+    return total
 
 
-def _tiles(work: Pass) -> int:
+def tile_count(work: Pass) -> int:
     """How many tiles each weight meets."""
     *rows, width = (math.ceil(size / step) for size, step in zip(work.target[2:], work.steps, strict=True))
     return math.ceil(work.target[0] * math.prod(rows) * math.ceil(width / work.run) * work.run / TILE)

@@ -81,7 +81,7 @@ def convert(
             tied[0].set_mask(next((layer.mask for layer in tied if layer.mask is not None), None))
     if any(layer.kernel != "dense" for layer in layers.values()):
         excluded = matching_modules(model, layers, exclude, "exclude=")
-        _change_class(set(model.modules()) - excluded, nn.BatchNorm2d, FastBatchNorm2d)
+        _speed_up_norms(module for module in model.modules() if module not in excluded)
     return model
 
 
@@ -112,14 +112,21 @@ def restore(model: Model) -> Model:
             for store in (layer.__dict__, layer._buffers, layer._modules):
                 store.pop(attribute, None)
         layer.__class__ = stock[name]  # type: ignore[assignment]
-    _change_class(model.modules(), FastBatchNorm2d, nn.BatchNorm2d)
+    for module in model.modules():
+        if type(module) is FastBatchNorm2d:
+            module.__class__ = nn.BatchNorm2d  # type: ignore[assignment]
+            vars(module).pop("_after", None)
     return model
 
 
-def _change_class(modules: Iterable[nn.Module], old: type[nn.Module], new: type[nn.Module]) -> None:
+def _speed_up_norms(modules: Iterable[nn.Module]) -> None:
+    last: tuple[MaskedLayer, ...] = ()
     for module in modules:
-        if type(module) is old:
-            module.__class__ = new
+        if isinstance(module, MaskedLayer):
+            last = (module,)
+        elif type(module) in (nn.BatchNorm2d, FastBatchNorm2d):
+            module.__class__ = FastBatchNorm2d
+            vars(module)["_after"] = last
 
 
 def select_layers(model: nn.Module, exclude: str | Iterable[str] = (), *, linear: bool = False) -> dict[str, nn.Module]:

@@ -1,12 +1,13 @@
 """The way to torch's private modules and to what the kernels ask of them, as any release may rename these."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase  # noqa: F401
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd  # noqa: F401
-from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: F401
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten  # noqa: F401
 
 _FOR_FAST_KERNELS = (
     "_C._are_functorch_transforms_active",
@@ -90,6 +91,30 @@ def stock_format(input: Tensor, weight: Tensor, geometry: tuple[object, ...]) ->
         return torch.contiguous_format
     backend = torch._C._select_conv_backend(input, weight, None, *geometry)  # type: ignore[attr-defined]
     return torch._C._conv_determine_backend_memory_format(input, weight, backend)  # type: ignore[attr-defined]
+
+
+def packed_convolution(weight: Tensor, bias: Tensor, geometry: Any, shape: Sequence[int]) -> Callable[[Tensor], Tensor]:
+    """A 2d convolution on a CPU. Where torch has oneDNN, the weight is rearranged once, for inputs of about `shape`."""
+    if not (torch.backends.mkldnn.is_available() and _has("ops.mkldnn._convolution_pointwise")):
+        weight = weight.contiguous(memory_format=torch.channels_last)
+        return lambda input: torch.convolution(input, weight, bias, *geometry)
+    settings = geometry.padding, geometry.stride, geometry.dilation, geometry.groups
+    packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *settings, shape)
+    return lambda input: torch.ops.mkldnn._convolution_pointwise.default(
+        input, packed, bias, *settings, "none", [], None
+    )
+
+
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_GLOBAL_HOOKS = [table for name, table in vars(nn.modules.module).items() if name.removeprefix("_global") in _HOOKS]
+
+
+def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
+    return [vars(module)[name] for name in _HOOKS]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(hooks_of(module)) or any(_GLOBAL_HOOKS)
 
 
 def compiler_failure() -> type[Exception]:

@@ -14,10 +14,8 @@ from maskconv.conv.batch_norm import FastBatchNorm2d
 from maskconv.kernels import batch_norm
 
 
-def as_if_convolved(x):
-    """`x`, from a masked convolution that changes nothing."""
-    weight = torch.ones(x.shape[1], 1, 1, 1, dtype=x.dtype)
-    return maskconv.masked_conv2d(x, weight, groups=x.shape[1], mask=weight.bool())
+def behind_a_mask(channels, **options):
+    return maskconv.prune(nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(channels, **options)), 0.5)[1]
 
 
 def is_fast(output):
@@ -42,7 +40,7 @@ def at_any_size(monkeypatch):
 )
 def test_equals_the_stock_layer_in_double_precision(shape, formats, options, mean, streamed, threads):
     torch.manual_seed(0)
-    fast, stock = FastBatchNorm2d(shape[1], **options), nn.BatchNorm2d(shape[1], **options)
+    fast, stock = behind_a_mask(shape[1], **options), nn.BatchNorm2d(shape[1], **options)
     for parameter in fast.parameters():
         nn.init.normal_(parameter)
     stock.double().load_state_dict(fast.state_dict())
@@ -53,7 +51,7 @@ def test_equals_the_stock_layer_in_double_precision(shape, formats, options, mea
         for _ in range(2):
             x = (torch.randn(shape) + mean).contiguous(memory_format=formats[0]).requires_grad_()
             grad_output = torch.randn(shape).contiguous(memory_format=formats[1])
-            actual, expected = fast(as_if_convolved(x)), stock(as_if_convolved(x).double()).float()
+            actual, expected = fast(x), stock(x.double()).float()
             assert is_fast(actual)
             assert actual.is_contiguous() == expected.is_contiguous()
             torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-4)
@@ -96,17 +94,17 @@ def test_a_gradient_penalty_equals_the_stock_one():
     x, direction = torch.randn(4, 3, 5, 5, requires_grad=True), torch.randn(4, 3, 5, 5)
 
     def penalty_gradients(norm):
-        (gradient,) = torch.autograd.grad(norm(as_if_convolved(x)).sin(), x, direction, create_graph=True)
+        (gradient,) = torch.autograd.grad(norm(x).sin(), x, direction, create_graph=True)
         return torch.autograd.grad(gradient.square().sum(), [x, *norm.parameters()])
 
-    actual, expected = penalty_gradients(FastBatchNorm2d(3)), penalty_gradients(nn.BatchNorm2d(3))
+    actual, expected = penalty_gradients(behind_a_mask(3)), penalty_gradients(nn.BatchNorm2d(3))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_nan_reaches_its_whole_channel_and_no_other():
     x = torch.randn(4, 3, 5, 5)
     x[1, 1, 0, 0] = float("nan")
-    y = FastBatchNorm2d(3)(as_if_convolved(x.requires_grad_()))
+    y = behind_a_mask(3)(x.requires_grad_())
     assert y[:, 1].isnan().all()
     assert y[:, ::2].isfinite().all()
 
@@ -135,26 +133,26 @@ def test_it_stays_a_leaf_for_fx_and_compiles():
 def test_a_bright_spot_in_the_centre_costs_no_precision(memory_format):
     x = torch.zeros(2, 16, 96, 96).contiguous(memory_format=memory_format)
     x[:, :, 48, 48] = 10 + 10 * torch.rand(16)
-    actual = FastBatchNorm2d(16)(as_if_convolved(x.requires_grad_()))
+    actual = behind_a_mask(16)(x.requires_grad_())
     assert is_fast(actual)
     torch.testing.assert_close(actual, nn.BatchNorm2d(16).double()(x.double()).float(), rtol=1e-4, atol=1e-5)
 
 
 def test_like_the_stock_layer_it_ignores_a_stale_num_features():
-    fast, stock, x = FastBatchNorm2d(3), nn.BatchNorm2d(3), torch.randn(2, 3, 2, 2, requires_grad=True)
+    fast, stock, x = behind_a_mask(3), nn.BatchNorm2d(3), torch.randn(2, 3, 2, 2, requires_grad=True)
     for norm in fast, stock:
         norm.num_features = 24  # as left by code that cuts channels out of the tensors
-        norm(as_if_convolved(x))
+        norm(x)
     torch.testing.assert_close(fast.state_dict(), stock.state_dict())
 
 
 def test_a_saved_weight_may_come_back_with_gaps():
-    norm, x, direction = FastBatchNorm2d(3), torch.randn(2, 3, 4, 4, requires_grad=True), torch.randn(2, 3, 4, 4)
+    norm, x, direction = behind_a_mask(3), torch.randn(2, 3, 4, 4, requires_grad=True), torch.randn(2, 3, 4, 4)
     nn.init.normal_(norm.weight)
 
     def with_gaps(tensor):
         return torch.stack([tensor, tensor], -1)[..., 0] if tensor.dim() == 1 else tensor
 
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, with_gaps):
-        hooked = norm(as_if_convolved(x))
-    torch.testing.assert_close(*(torch.autograd.grad(y, x, direction) for y in (hooked, norm(as_if_convolved(x)))))
+        hooked = norm(x)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, direction) for y in (hooked, norm(x))))

@@ -1,10 +1,12 @@
 """Compiling a routine, and running it on torch's own threads."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import os
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,17 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from numba.core.caching import FunctionCache
 from torch import Tensor
 
 from maskconv.kernels.cpu.machine import LANES
+from maskconv.kernels.interface import UNBOUNDED, Bounds
 from maskconv.utils.private import EXTENSION_FILE
 
+Field = Tensor | np.ndarray | int | None
+
+_COUNTERS = 4
+_Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _WITHOUT_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # they take long to compile
 helper: Callable[[Any], Any] = numba.njit(error_model="numpy", forceinline=True, **_WITHOUT_WRAPPERS)
 """Decorates a function that routines call."""
@@ -25,8 +33,9 @@ helper: Callable[[Any], Any] = numba.njit(error_model="numpy", forceinline=True,
 class Routine:
     """A function of one record, `job`, that every thread runs at once.
 
-    The record has an integer for each name in `fields`, and `job.zero`, which has the type to compute in. Threads
-    share out the work by drawing numbers from `job.counters`, the address of a few integers that start at zero.
+    The record has an integer for each name in `fields`. `job.zero` has the type to compute in, and so have `job.low`
+    and `job.high`, the bounds of an activation, which are NaN for none. Threads share out the work by drawing numbers
+    from `job.counters`, the address of a few integers that start at zero.
     """
 
     def __init__(self, function: Callable[[Any], None], fields: str) -> None:
@@ -36,40 +45,60 @@ class Routine:
         self._version = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
         self._compiled: dict[torch.dtype, tuple[Any, np.dtype]] = {}
 
-    def __call__(self, dtype: torch.dtype, threads: int, **arguments: Tensor | np.ndarray | int | None) -> np.ndarray:
+    def __call__(self, dtype: torch.dtype, threads: int, bounds: Bounds = UNBOUNDED, **fields: Field) -> Sequence[int]:
         """Run to the end, and return the counters. Arrays are passed by address, and fields left out are 0."""
+        return self.bind(dtype, threads, bounds, fields)()
+
+    def bind(
+        self, dtype: torch.dtype, threads: int, bounds: Bounds, fields: dict[str, Field], later: str = ""
+    ) -> Callable[..., Sequence[int]]:
+        """The routine with `fields` filled in once. Any thread may call it, with integers for the fields `later`."""
         if dtype not in self._compiled:
             self._compiled[dtype] = self._compile(dtype)
         compiled, record = self._compiled[dtype]
-        counters = np.zeros(4, np.int64)
-        job = np.array((_integer(counters), *(_integer(arguments.get(name)) for name in self._fields), 0, 0), record)
-        _run(compiled, job.ctypes.data, threads)
-        return counters
+        filled = np.array((0, *(_integer(fields.get(name)) for name in self._fields), 0, *bounds, 0), record)
+        template = array("q", filled.tobytes() + bytes(8 * _COUNTERS))
+        places = [1 + self._fields.index(name) for name in later.split()]
+        function = _Function(compiled.address)
+
+        def run(*values: int, _addressed: object = fields) -> Sequence[int]:
+            job = template[:]
+            start = job.buffer_info()[0]
+            job[0] = start + 8 * (len(job) - _COUNTERS)
+            for place, value in zip(places, values, strict=True):
+                job[place] = value
+            _run(function, start, threads)
+            return job[-_COUNTERS:]
+
+        return run
 
     def _compile(self, dtype: torch.dtype) -> tuple[Any, np.dtype]:
         real = {torch.float32: np.float32, torch.float64: np.float64}[dtype]
         integers = [(name, np.int64) for name in ("counters", *self._fields)]
+        reals = [(name, real) for name in ("zero", "low", "high")]
         # Numba's cache knows nothing of constants or of helpers in other files, so the signature names both.
-        record = np.dtype([*integers, ("zero", real), (f"lanes_{LANES}_{self._version}", np.int8)], align=True)
-        signature = numba.void(numba.from_dtype(record))
+        record = np.dtype([*integers, *reals, (f"lanes_{LANES}_{self._version}", np.int8)], align=True)
+        compile = functools.partial(numba.cfunc, numba.void(numba.from_dtype(record)), error_model="numpy")
         try:
-            return numba.cfunc(signature, cache=True, error_model="numpy")(self._function), record
-        except (RuntimeError, OSError):  # nowhere to write the cache
-            return numba.cfunc(signature, error_model="numpy")(self._function), record
+            return compile(cache=True)(self._function), record
+        except Exception:  # a damaged cache fails in any way that unpickling can, and there may be nowhere to write
+            with contextlib.suppress(RuntimeError, OSError):
+                FunctionCache(self._function).flush()
+                return compile(cache=True)(self._function), record
+            return compile()(self._function), record
 
 
 def routine(fields: str) -> Callable[[Callable[[Any], None]], Routine]:
     return functools.partial(Routine, fields=fields)
 
 
-def _integer(value: Tensor | np.ndarray | int | None) -> int:
+def _integer(value: Field) -> int:
     if isinstance(value, Tensor):
         return value.data_ptr()
     return value.ctypes.data if isinstance(value, np.ndarray) else value or 0
 
 
-def _run(compiled: Any, job: int, threads: int) -> None:
-    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
+def _run(function: Any, job: int, threads: int) -> None:
     if threads == 1:
         function(job)
     elif (parallel := _openmp()) is not None:

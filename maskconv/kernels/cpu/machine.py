@@ -8,6 +8,9 @@ LANES = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4
 TILE = 8 * LANES
 """Pixels that are computed together. Eight registers keep two multiply-add units of latency four busy."""
 
+STRIP = TILE // 2 if LANES == 8 else TILE
+"""Pixels of a tile that the backward pass takes at once. It holds two rows of them, and AVX2 has 16 registers."""
+
 PANEL = {16: 8192, 8: 6144, 4: 8192}[LANES]
 """Floats of input that stay in the first-level cache while the weights pass over them."""
 

@@ -3,6 +3,9 @@
 Both directions have one form. First, two sums over each channel: of `u = first - first_shift`, and of
 `u * (input - shift)`, where `first` is the input or the output's gradient. Then the result is
 `gain * first + slope * (input - shift) + offset`, with numbers for each channel that follow from the sums.
+
+With the channels last, the result also gets a residual and an activation, and the first pass of the gradient undoes
+that activation.
 """
 
 import math
@@ -12,10 +15,23 @@ import numpy as np
 
 from maskconv.kernels.cpu.launch import helper, routine
 from maskconv.kernels.cpu.machine import LANES
-from maskconv.kernels.cpu.simd import advance, fence, load, pointer, prefetch, splat, store, stream, take_number, total
+from maskconv.kernels.cpu.panels import finish
+from maskconv.kernels.cpu.simd import (
+    advance,
+    fence,
+    load,
+    local,
+    pointer,
+    prefetch,
+    splat,
+    store,
+    take_number,
+    total,
+    unclamped,
+)
 
 FIRST_SHIFT, SHIFT, GAIN, SLOPE, OFFSET, INVERSE_DEVIATION, SUM, PRODUCT_SUM = range(8)  # the rows of `table`
-_FIELDS = "first input target streamed backward table weight bias epsilon images channels pixels"
+_FIELDS = "first input target residual streamed backward table weight bias epsilon images channels pixels"
 _AHEAD = 1024  # floats; the hardware's own prefetching stops at the end of each page
 _FLUSH = 128  # pixels after which sums move to double precision
 
@@ -47,32 +63,53 @@ def _finish(job: Any, channel: int, summed: float, products: float) -> None:
 
 
 @helper
-def _write(
-    job: Any, first: Any, input: Any, target: Any, at: int, gain: Any, slope: Any, shift: Any, offset: Any
-) -> None:
-    prefetch(advance(input, at + _AHEAD))
-    value = slope * (load(advance(input, at), LANES) - shift) + offset
+def _write(job: Any, at: int, gain: Any, slope: Any, shift: Any, offset: Any) -> None:
+    first, input = advance(pointer(job.first, job.zero), at), advance(pointer(job.input, job.zero), at)
+    prefetch(advance(input, _AHEAD))
+    value = slope * (load(input, gain) - shift) + offset
     if job.backward:
-        prefetch(advance(first, at + _AHEAD))
-        value = value + gain * load(advance(first, at), LANES)
-    if job.streamed:
-        stream(advance(target, at), value)
-    else:
-        store(advance(target, at), value)
+        prefetch(advance(first, _AHEAD))
+        value = value + gain * load(first, gain)
+    target, residual = pointer(job.target, job.zero), pointer(job.residual, job.zero)
+    finish(value, target, residual, at, job.residual != 0, job.low, job.high, job.streamed)
 
 
 @helper
-def _write_one(job: Any, at: int, channel: int) -> None:
-    value = _row(job, SLOPE)[channel] * (pointer(job.input, job.zero)[at] - _row(job, SHIFT)[channel])
-    if job.backward:
-        value += _row(job, GAIN)[channel] * pointer(job.first, job.zero)[at]
-    pointer(job.target, job.zero)[at] = value + _row(job, OFFSET)[channel]
+def _across(job: Any, row: int, channel: int, like: Any) -> Any:
+    return load(advance(_row(job, row), channel), like)
+
+
+@helper
+def _write_across(job: Any, at: int, channel: int, like: Any) -> None:
+    """As many channels of one pixel as `like` has lanes."""
+    gain, slope = _across(job, GAIN, channel, like), _across(job, SLOPE, channel, like)
+    _write(job, at, gain, slope, _across(job, SHIFT, channel, like), _across(job, OFFSET, channel, like))
+
+
+@helper
+def _sum_across(job: Any, at: int, channel: int, recent: Any, like: Any) -> None:
+    first, input = advance(pointer(job.first, job.zero), at), advance(pointer(job.input, job.zero), at)
+    prefetch(advance(first, _AHEAD))
+    prefetch(advance(input, _AHEAD))
+    value, other = load(first, like), load(input, like) - _across(job, SHIFT, channel, like)
+    if job.gated:
+        if job.output:
+            output = load(advance(pointer(job.output, job.zero), at), like)
+        else:  # the table is still that of the forward pass
+            output = _across(job, SLOPE, channel, like) * other + _across(job, OFFSET, channel, like)
+        value = unclamped(value, output, splat(job.low, like), splat(job.high, like))
+        store(advance(pointer(job.gated, job.zero), at), value)
+    value = value - _across(job, FIRST_SHIFT, channel, like)
+    some, products = advance(recent, channel), advance(recent, job.channels + channel)
+    store(some, load(some, like) + value)
+    store(products, load(products, like) + value * other)
 
 
 @routine(_FIELDS + " sums together")
 def planar(job: Any) -> None:
     """All of it for (image, channel, pixel), a few channels at a time, so that the second reading is from cache."""
-    first, input, target = pointer(job.first, job.zero), pointer(job.input, job.zero), pointer(job.target, job.zero)
+    job = local(job)
+    first, input = pointer(job.first, job.zero), pointer(job.input, job.zero)
     sums, pixels, whole = pointer(job.sums, np.float64), job.pixels, job.pixels // LANES * LANES
     while True:
         start = take_number(pointer(job.counters, np.int64)) * job.together
@@ -104,18 +141,21 @@ def planar(job: Any) -> None:
                 gain, slope = splat(_row(job, GAIN)[channel], LANES), splat(_row(job, SLOPE)[channel], LANES)
                 mean, offset = splat(_row(job, SHIFT)[channel], LANES), splat(_row(job, OFFSET)[channel], LANES)
                 for at in range(plane, plane + whole, LANES):
-                    _write(job, first, input, target, at, gain, slope, mean, offset)
+                    _write(job, at, gain, slope, mean, offset)
                 for at in range(plane + whole, plane + pixels):
-                    _write_one(job, at, channel)
+                    _write_across(job, at, channel, splat(job.zero, 1))
     fence()
 
 
-@routine(_FIELDS + " sums recent shares")
+@routine(_FIELDS + " sums recent shares gated output")
 def sum_interleaved(job: Any) -> None:
-    """The sums for (image, pixel, channel). The thread that ends last fills in the table."""
-    first, input, counters = pointer(job.first, job.zero), pointer(job.input, job.zero), pointer(job.counters, np.int64)
+    """The sums for (image, pixel, channel). The thread that ends last fills in the table.
+
+    `gated` gets the gradient from before the activation, whose result is `output` or is computed again.
+    """
+    job = local(job)
+    counters, register, single = pointer(job.counters, np.int64), splat(job.zero, LANES), splat(job.zero, 1)
     channels, count, whole = job.channels, job.images * job.pixels, job.channels // LANES * LANES
-    first_shifts, shifts = _row(job, FIRST_SHIFT), _row(job, SHIFT)
     while True:
         share = take_number(counters)
         if share >= job.shares:
@@ -126,18 +166,9 @@ def sum_interleaved(job: Any) -> None:
         for stretch in range(share * count // job.shares, end, _FLUSH):
             for pixel in range(stretch * channels, min(stretch + _FLUSH, end) * channels, channels):
                 for channel in range(0, whole, LANES):
-                    at = pixel + channel
-                    prefetch(advance(first, at + _AHEAD))
-                    prefetch(advance(input, at + _AHEAD))
-                    value = load(advance(first, at), LANES) - load(advance(first_shifts, channel), LANES)
-                    other = load(advance(input, at), LANES) - load(advance(shifts, channel), LANES)
-                    some, products = advance(recent, channel), advance(recent, channels + channel)
-                    store(some, load(some, LANES) + value)
-                    store(products, load(products, LANES) + value * other)
+                    _sum_across(job, pixel + channel, channel, recent, register)
                 for channel in range(whole, channels):
-                    single = first[pixel + channel] - first_shifts[channel]
-                    recent[channel] += single
-                    recent[channels + channel] += single * (input[pixel + channel] - shifts[channel])
+                    _sum_across(job, pixel + channel, channel, recent, single)
             for at in range(2 * channels):
                 sums[at] += recent[at]
                 recent[at] = 0
@@ -154,9 +185,8 @@ def sum_interleaved(job: Any) -> None:
 
 @routine(_FIELDS + " shares")
 def write_interleaved(job: Any) -> None:
-    first, input, target = pointer(job.first, job.zero), pointer(job.input, job.zero), pointer(job.target, job.zero)
+    job = local(job)
     channels, count, whole = job.channels, job.images * job.pixels, job.channels // LANES * LANES
-    gains, slopes, shifts, offsets = _row(job, GAIN), _row(job, SLOPE), _row(job, SHIFT), _row(job, OFFSET)
     while True:
         # From the end, which was read last and may still be in cache.
         share = job.shares - 1 - take_number(pointer(job.counters, np.int64))
@@ -164,9 +194,7 @@ def write_interleaved(job: Any) -> None:
             break
         for pixel in range(share * count // job.shares, (share + 1) * count // job.shares):
             for channel in range(0, whole, LANES):
-                gain, slope = load(advance(gains, channel), LANES), load(advance(slopes, channel), LANES)
-                shift, offset = load(advance(shifts, channel), LANES), load(advance(offsets, channel), LANES)
-                _write(job, first, input, target, pixel * channels + channel, gain, slope, shift, offset)
+                _write_across(job, pixel * channels + channel, channel, splat(job.zero, LANES))
             for channel in range(whole, channels):
-                _write_one(job, pixel * channels + channel, channel)
+                _write_across(job, pixel * channels + channel, channel, splat(job.zero, 1))
     fence()

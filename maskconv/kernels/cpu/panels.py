@@ -6,14 +6,15 @@ from maskconv.kernels.cpu.launch import helper
 from maskconv.kernels.cpu.machine import LANES, TILE
 from maskconv.kernels.cpu.simd import (
     advance,
+    clamp,
     load,
     pixels_to_rows,
-    rows_to_pixels,
+    pointer,
     splat,
     store,
     stream,
-    stream_rows_to_pixels,
     total,
+    transpose_square,
 )
 
 
@@ -48,33 +49,60 @@ def pack(tensor: Any, step: int, channels: int, offsets: Any, pitch: int, rows: 
 
 
 @helper
-def unpack(tensor: Any, step: int, channels: int, offsets: Any, rows: Any, sink: Any, streamed: int) -> None:
-    """The inverse of `pack` for rows of `TILE` pixels."""
+def unpack(job: Any, first_channel: int, channels: int, offsets: Any, rows: Any, stage: Any) -> None:
+    """The inverse of `pack`, from rows of `TILE` pixels into the job's target."""
+    step = job.target_step
+    tensor = advance(pointer(job.target, job.zero), first_channel * step)
     if step != 1 and _adjacent(offsets, TILE):
         for channel in range(channels):
             row = load(advance(rows, channel * TILE), TILE)
-            if streamed and offsets[0] % LANES == 0:
+            if job.streamed and offsets[0] % LANES == 0:
                 stream(advance(tensor, offsets[0] + channel * step), row)
             else:
                 store(advance(tensor, offsets[0] + channel * step), row)
         return
     for first in range(0, TILE, LANES):
-        pixels, out_of, done = advance(offsets, first), advance(rows, first), 0
+        pixels, out_of = advance(offsets, first), advance(rows, first)
         if step == 1:
-            while done + LANES <= channels:
-                if streamed:
-                    stream_rows_to_pixels(advance(tensor, done), pixels, sink, advance(out_of, done * TILE), TILE)
-                else:
-                    rows_to_pixels(advance(tensor, done), pixels, sink, advance(out_of, done * TILE), TILE)
-                done += LANES
+            _write_pixels(job, first_channel, channels, pixels, out_of, stage)
         elif _adjacent(pixels, LANES):
-            while done < channels:
-                store(advance(tensor, pixels[0] + done * step), load(advance(out_of, done * TILE), LANES))
-                done += 1
-        for channel in range(done, channels):
-            for lane in range(LANES):
-                if pixels[lane] >= 0:
-                    tensor[pixels[lane] + channel * step] = out_of[channel * TILE + lane]
+            for channel in range(channels):
+                store(advance(tensor, pixels[0] + channel * step), load(advance(out_of, channel * TILE), LANES))
+        else:
+            for channel in range(channels):
+                for lane in range(LANES):
+                    if pixels[lane] >= 0:
+                        tensor[pixels[lane] + channel * step] = out_of[channel * TILE + lane]
+
+
+@helper
+def _write_pixels(job: Any, first_channel: int, channels: int, pixels: Any, rows: Any, stage: Any) -> None:
+    """`LANES` pixels with their channels last, each in one sweep, as memory is slow to take half a line at a time."""
+    whole, pitch = channels // LANES * LANES, channels + 2 * LANES - channels % LANES
+    for channel in range(0, channels, LANES):
+        transpose_square(advance(rows, channel * TILE), TILE, advance(stage, channel), pitch)
+    low, high, streamed = job.low, job.high, job.streamed
+    for lane in range(LANES):
+        if pixels[lane] >= 0:
+            at, sums = first_channel + pixels[lane], advance(stage, lane * pitch)
+            target, residual = advance(pointer(job.target, low), at), advance(pointer(job.residual, low), at)
+            adds = job.residual != 0
+            for channel in range(0, whole, LANES):
+                finish(load(advance(sums, channel), LANES), target, residual, channel, adds, low, high, streamed)
+            for channel in range(whole, channels):
+                finish(load(advance(sums, channel), 1), target, residual, channel, adds, low, high, streamed)
+
+
+@helper
+def finish(value: Any, target: Any, residual: Any, at: int, adds: bool, low: Any, high: Any, streamed: int) -> None:
+    """Add the residual, apply the activation, and write."""
+    if adds:
+        value = value + load(advance(residual, at), value)
+    value = clamp(value, splat(low, value), splat(high, value))
+    if streamed:
+        stream(advance(target, at), value)
+    else:
+        store(advance(target, at), value)
 
 
 @helper

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from maskconv.kernels.cpu.launch import helper, routine
-from maskconv.kernels.cpu.machine import LANES, TILE
+from maskconv.kernels.cpu.machine import LANES, STRIP, TILE
 from maskconv.kernels.cpu.panels import is_finite, list_lines, pack, unpack
 from maskconv.kernels.cpu.simd import (
     advance,
     dot,
     fence,
     load,
+    local,
     pointer,
     prefetch,
     splat,
@@ -25,12 +26,16 @@ NEXT_SHARE, NEXT_WORKER, NOT_FINITE = range(3)  # what the counters count
 
 
 @routine(
-    "source source_step source_channels target target_step streamed bias saved values grads grads_pitch "
-    "workers scratch scratch_pitch dots_size panel_size sums_size lines lines_pitch "
+    "source source_step source_channels target target_step streamed bias residual saved values grads grads_pitch "
+    "workers scratch scratch_pitch dots_size panel_size sums_size prefetches "
     "tile_count tile_groups targets sources active segments pitch chunk_count chunks blocks rows operands"
 )
 def convolve(job: Any) -> None:
-    """Write `target`. With `saved`, which is laid out like it, also sum each group of tiles' weight gradients."""
+    """Write `target`. With `saved`, also sum each group of tiles' weight gradients.
+
+    A target with its channels last gets `residual` added and is clamped. Both extra tensors are laid out like it.
+    """
+    job = local(job)
     counters, shares = pointer(job.counters, np.int64), job.tile_groups * job.chunk_count
     worker = take_number(advance(counters, NEXT_WORKER))
     if worker >= job.workers:
@@ -47,12 +52,12 @@ def convolve(job: Any) -> None:
 
 @helper
 def _compute_tile(job: Any, worker: int, tile: int, chunk: Any, grads: Any) -> None:
-    zeros = advance(pointer(job.scratch, job.zero), worker * job.scratch_pitch)
-    sink, dots = advance(zeros, LANES), advance(zeros, TILE)
+    zeros = pointer(job.scratch + worker * job.scratch_pitch, job.zero)
+    dots = advance(zeros, TILE)
     panel = advance(dots, job.dots_size)
     sums = advance(panel, job.panel_size)
     saved_rows = advance(sums, job.sums_size)
-    lines = advance(pointer(job.lines, np.int64), worker * job.lines_pitch)
+    lines = pointer(advance(saved_rows, job.sums_size), np.int64)
     store(zeros, splat(job.zero, LANES))
 
     first, channels, targets = chunk[0], chunk[1], advance(pointer(job.targets, np.int64), tile * TILE)
@@ -72,13 +77,13 @@ def _compute_tile(job: Any, worker: int, tile: int, chunk: Any, grads: Any) -> N
         pack(source, job.source_step, block[2], sources, job.pitch, panel, zeros)
         if not is_finite(panel, block[2] * job.pitch, job.zero):
             pointer(job.counters, np.int64)[NOT_FINITE] = 1
-        ahead = _list_next_tile(job, tile + 1, chunk, index, lines) if job.lines and tile + 1 < job.tile_count else 0
+        looks_ahead = job.prefetches and tile + 1 < job.tile_count
+        ahead = _list_next_tile(job, tile + 1, chunk, index, lines) if looks_ahead else 0
         if job.saved:
             _multiply_and_correlate(job, block, panel, sums, lines, ahead, saved_rows, dots, grads)
         else:
             _multiply(job, block, panel, sums, lines, ahead)
-    target = advance(pointer(job.target, job.zero), first * job.target_step)
-    unpack(target, job.target_step, channels, targets, sums, sink, job.streamed)
+    unpack(job, first, channels, targets, sums, panel)
 
 
 @helper
@@ -88,10 +93,10 @@ def _list_next_tile(job: Any, tile: int, chunk: Any, index: int, lines: Any) -> 
     sources = advance(pointer(job.sources, np.int64), (tile * job.segments + block[0]) * job.pitch)
     part = block[1], block[1] + block[2], job.source_channels
     count = list_lines(job.source, job.source_step, job.source_channels, sources, job.pitch, part, lines)
-    if job.saved:
+    if job.saved or job.residual:
         targets = advance(pointer(job.targets, np.int64), tile * TILE)
         part = index - chunk[2], index - chunk[2] + 1, chunk[3] - chunk[2]
-        saved = job.saved + 4 * chunk[0] * job.target_step
+        saved = (job.saved | job.residual) + 4 * chunk[0] * job.target_step
         count += list_lines(saved, job.target_step, chunk[1], targets, TILE, part, advance(lines, count))
     return count
 
@@ -132,14 +137,16 @@ def _multiply_and_correlate(
     waiting = at
     for row in range(count):
         _fetch_some(lines, row * pace, pace, ahead)
-        into, end = advance(sums, rows[2 * row]), np.int64(rows[2 * row + 1])
-        summed, other = load(into, TILE), load(advance(saved, rows[2 * row]), TILE)
-        while at < end:
-            operand = load(advance(panel, operands[at]), TILE)
-            summed = summed + splat(values[at], TILE) * operand
-            store(advance(dots, (at - waiting) * LANES), dot(operand, other))
-            at += 1
-        store(into, summed)
+        start, end = at, np.int64(rows[2 * row + 1])
+        for strip in range(0, TILE, STRIP):
+            into, pixels, at = advance(sums, rows[2 * row] + strip), advance(panel, strip), start
+            summed, other = load(into, STRIP), load(advance(saved, rows[2 * row] + strip), STRIP)
+            while at < end:
+                operand, place = load(advance(pixels, operands[at]), STRIP), advance(dots, (at - waiting) * LANES)
+                summed = summed + splat(values[at], STRIP) * operand
+                store(place, load(place, LANES) + dot(operand, other) if strip else dot(operand, other))
+                at += 1
+            store(into, summed)
         if at - waiting >= 2 * LANES or row == count - 1:
             whole = (at - waiting) // LANES * LANES
             for done in range(0, whole, LANES):

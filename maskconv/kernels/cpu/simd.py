@@ -63,7 +63,7 @@ def _load(builder: Any, start: Any, width: int) -> Any:
 
 def _store(builder: Any, start: Any, value: Any, streamed: bool = False) -> None:
     instruction = builder.store(value, _vector_pointer(builder, start, value.type.count), align=4)
-    if streamed:
+    if streamed and value.type.count >= LANES:
         instruction.align = 4 * LANES
         instruction.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
 
@@ -94,8 +94,16 @@ def _transpose(builder: Any, rows: list[Any]) -> list[Any]:
 
 @_operation(lambda address, like: types.CPointer(getattr(like, "instance_type", like)))
 def pointer(builder: Any, result: Any, address: Any, like: Any) -> Any:
-    """`address` as a pointer to the type `like`, or to the type of the value `like`."""
-    return builder.inttoptr(address, result)
+    """An integer or a pointer as a pointer to the type `like`, or to the type of the value `like`."""
+    return builder.inttoptr(address, result) if address.type == _INT64 else builder.bitcast(address, result)
+
+
+@_operation(lambda record: record)
+def local(builder: Any, result: Any, record: Any) -> Any:
+    """A copy that no pointer can reach, so that its fields need not be read again after every store."""
+    copy = cgutils.alloca_once(builder, result.pointee)
+    cgutils.raw_memcpy(builder, copy, record, _INT64(result.pointee.count), 1)
+    return copy
 
 
 @_operation(lambda start, offset: start)
@@ -124,7 +132,12 @@ def prefetch(builder: Any, result: Any, start: Any) -> None:
     builder.call(function, [builder.bitcast(start, byte), _INT32(0), _INT32(2), _INT32(1)])
 
 
-@_operation(lambda start, width: Vector(start.dtype, width.literal_value))
+def _width(width: Any) -> int:
+    """A width is given as a constant, or as a vector that has it."""
+    return width.width if isinstance(width, Vector) else width.literal_value
+
+
+@_operation(lambda start, width: Vector(start.dtype, _width(width)))
 def load(builder: Any, result: Any, start: Any, width: Any) -> Any:
     return _load(builder, start, result.count)
 
@@ -140,7 +153,7 @@ def stream(builder: Any, result: Any, start: Any, value: Any) -> None:
     _store(builder, start, value, streamed=True)
 
 
-@_operation(lambda value, width: Vector(value, width.literal_value))
+@_operation(lambda value, width: Vector(value, _width(width)))
 def splat(builder: Any, result: Any, value: Any, width: Any) -> Any:
     single = builder.insert_element(ir.Constant(result, None), value, _INT32(0))
     return _shuffle(builder, single, single, [0] * result.count)
@@ -160,6 +173,20 @@ def _define_operator(function: Any, instruction: str) -> None:
 _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
+
+
+@_operation(lambda value, low, high: value)
+def clamp(builder: Any, result: Any, value: Any, low: Any, high: Any) -> Any:
+    """A NaN stays one, and as a bound it is none."""
+    value = builder.select(builder.fcmp_ordered(">", low, value), low, value)
+    return builder.select(builder.fcmp_ordered("<", high, value), high, value)
+
+
+@_operation(lambda gradient, value, low, high: gradient)
+def unclamped(builder: Any, result: Any, gradient: Any, value: Any, low: Any, high: Any) -> Any:
+    """`gradient`, with zeros where `value` has reached a bound."""
+    reached = builder.or_(builder.fcmp_ordered("<=", value, low), builder.fcmp_ordered(">=", value, high))
+    return builder.select(reached, ir.Constant(result, None), gradient)
 
 
 @_operation(lambda value: value.dtype)
@@ -216,17 +243,3 @@ def transpose_square(builder: Any, result: Any, source: Any, source_pitch: Any, 
     loaded = [_load(builder, start, LANES) for start in _row_pointers(builder, source, source_pitch)]
     for start, value in zip(_row_pointers(builder, target, target_pitch), _transpose(builder, loaded), strict=True):
         _store(builder, start, value)
-
-
-def _rows_to_pixels(streamed: bool) -> Any:
-    @_operation(lambda *_: types.none)
-    def rows_to_pixels(builder: Any, result: Any, tensor: Any, offsets: Any, sink: Any, rows: Any, pitch: Any) -> None:
-        """The inverse of `pixels_to_rows`. A negative offset writes to `sink`."""
-        values = _transpose(builder, [_load(builder, start, LANES) for start in _row_pointers(builder, rows, pitch)])
-        for start, value in zip(_pixel_pointers(builder, tensor, offsets, sink), values, strict=True):
-            _store(builder, start, value, streamed)
-
-    return rows_to_pixels
-
-
-rows_to_pixels, stream_rows_to_pixels = _rows_to_pixels(False), _rows_to_pixels(True)

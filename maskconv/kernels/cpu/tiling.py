@@ -186,8 +186,8 @@ def _phase_tiles(work: Pass, phase: Shape, source_strides: Shape, target_strides
     return offsets(along_run(work.run), work.target, target_strides), np.stack(sources, 1)
 
 
-def make_blocks(work: Pass, mask: np.ndarray, weight_strides: Shape) -> Blocks:
-    """Sort the live weights of `mask`, which has the weight's shape, into blocks."""
+def make_blocks(work: Pass, mask: np.ndarray, weight_strides: Shape, parts: int = 1) -> Blocks:
+    """Sort the live weights of `mask`, which has the weight's shape, into blocks. `parts` threads can share a tile."""
     groups = work.geometry.groups
     targets, sources = work.target[1] // groups, work.source[1] // groups
     # Where each channel's weights start. The weight's first axis counts through the groups, and its second does not.
@@ -202,7 +202,7 @@ def make_blocks(work: Pass, mask: np.ndarray, weight_strides: Shape) -> Blocks:
     row_count = weight_count = 0
     for group in range(0, groups, work.bundle):
         matrix = _block_diagonal(mask[group : group + work.bundle])
-        for top, bottom in _ranges(len(matrix), ACCUMULATORS // TILE):
+        for top, bottom in _ranges(len(matrix), min(ACCUMULATORS // TILE, math.ceil(len(matrix) / parts))):
             first_block = len(blocks)
             for left, right in _ranges(matrix.shape[1], work.panel_channels):
                 channels = np.arange(right - left)[:, None]
