@@ -10,7 +10,7 @@ import pytest
 from maskconv.moved import MOVED
 
 PACKAGE = Path(__file__).parents[1] / "maskconv"
-LIBRARY = ["utils", "kernels", "conv", "masks", "surgery", "compression", "checks"]
+LIBRARY = ["utils", "kernels", "conv", "masks", "surgery", "compression", "fusion", "checks"]
 APPLICATION = ["config", "machine", "data", "models", "runs", "training", "comparison", "export", "cli"]
 ORDER = LIBRARY + APPLICATION
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,13 +31,17 @@ class Counts:
 
 @dataclass(frozen=True)
 class LayerSummary(Counts):
-    """`kernel` is how the layer computed the example. A layer that the example did not reach has no MACs."""
+    """`kernel` is how the layer computed the example. A layer that the example did not reach has no MACs.
+
+    In a model from `fuse`, `fusion` says what a convolution is fused with, or why it is not.
+    """
 
     name: str
     shape: tuple[int, ...]
     masked: bool
     calls: int
     kernel: str
+    fusion: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,15 +56,23 @@ class Summary(Counts):
         return Counts(**_totals([layer for layer in self.layers.values() if layer.masked]))
 
     def __repr__(self) -> str:
-        header = ("layer", "shape", "weights", "live weights", "sparsity", "MACs", "live MACs", "kernel")
+        fusion = "fused with" if any(layer.fusion for layer in self.layers.values()) else ""
+        header = ("layer", "shape", "weights", "live weights", "sparsity", "MACs", "live MACs", "kernel", fusion)
         rows = [
-            (name or "(model)", "x".join(map(str, layer.shape)), *_cells(layer), layer.kernel if layer.calls else "-")
-            for name, layer in self.layers.items()
+            (
+                name or "(model)",
+                "x".join(map(str, each.shape)),
+                *_cells(each),
+                each.kernel if each.calls else "-",
+                each.fusion,
+            )
+            for name, each in self.layers.items()
         ]
-        totals = [("total", "", *_cells(self), "")]
+        totals = [("total", "", *_cells(self), "", "")]
         if 0 < self.masked.weights < self.weights:
-            totals.insert(0, ("masked layers", "", *_cells(self.masked), ""))
-        return table([header, (), *rows, (), *totals], "<<>>>>><")
+            totals.insert(0, ("masked layers", "", *_cells(self.masked), "", ""))
+        columns = len(header) - (not fusion)
+        return table([row[:columns] for row in (header, (), *rows, (), *totals)], "<<>>>>><<"[:columns])
 
 
 def summary(model: nn.Module, example_input: Example) -> Summary:
@@ -70,6 +82,9 @@ def summary(model: nn.Module, example_input: Example) -> Summary:
     weight make one row. The model runs in evaluation mode and is left as it was.
     """
     check_arguments(model, example_input)
+    notes = {}
+    if "unfused" in vars(model):
+        notes, model = model.explain(example_input), vars(model)["unfused"]  # type: ignore[operator]
     layers = {name: module for name, module in model.named_modules() if isinstance(module, WeightLayer)}
     if not layers:
         raise ValueError(f"{type(model).__name__} has no convolution or linear layer. Pass it before any scripting.")
@@ -98,6 +113,9 @@ def summary(model: nn.Module, example_input: Example) -> Summary:
         )
         for weight, names in sharing.items()
     }
+    for name, row in rows.items():
+        kernel, fusion = notes.get(layers[name], (None, ""))
+        rows[name] = replace(row, kernel=kernel or row.kernel, fusion=fusion)
     return Summary(**_totals(rows.values()), layers=rows)
 
 

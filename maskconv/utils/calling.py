@@ -55,9 +55,10 @@ def _tensors_in(value: Any, seen: set[int]) -> list[Tensor]:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside `DataParallel`, `DistributedDataParallel` and `torch.compile`."""
+    """The model inside `DataParallel`, `DistributedDataParallel`, `torch.compile` and `fuse`."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
+    model = vars(model).get("unfused", model)
     return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
 
 

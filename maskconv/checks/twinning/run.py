@@ -15,10 +15,12 @@ from torch.optim import Optimizer
 from maskconv.checks.measure import tolerance_for
 from maskconv.checks.report import Finding, Report, count
 from maskconv.checks.state import kept_model, kept_optimizer
+from maskconv.checks.twinning.fused import compare_fused
 from maskconv.checks.twinning.pair import Pair
 from maskconv.checks.twinning.step import Step
 from maskconv.checks.twinning.structure import compare_structure
 from maskconv.checks.twinning.update import align, descend, update
+from maskconv.fusion import Fused
 from maskconv.masks.probe import Loss, measuring, split_batch
 from maskconv.utils.calling import call, tensors_in
 from maskconv.utils.private import tree_map_only
@@ -39,7 +41,8 @@ def twin(
 
     The reference runs under the candidate's masks and weight transforms, by plain autograd. Both models, the
     optimizers and the random state are left as they were found. A step needs several times the memory of a
-    training step, and a few samples show a fault as well as many.
+    training step, and a few samples show a fault as well as many. A candidate from `fuse` is also compared with its
+    own layers.
 
     Args:
         batches: `(input, target)` pairs. They are moved to the models' device. An input may be a tuple of
@@ -71,7 +74,8 @@ def twin(
         for number, (input, target) in enumerate(_pairs(batches, steps), 1):
             align(pair)
             run = partial(_run, input, target, loss or default_loss, device, autocast)
-            findings = Step(pair, run, tolerance).run()
+            findings = list(compare_fused(candidate, run, tolerance)) if isinstance(candidate, Fused) else []
+            findings = Step(pair, run, tolerance).run() or findings
             if not findings:
                 findings = list(update(pair, *optimizers) if optimizers else descend(pair))
             if findings:

@@ -1,0 +1,68 @@
+"""A stand-in for a module, through which its own `forward` runs while others answer for its submodules."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Protocol
+
+from torch import nn
+
+
+class Host(Protocol):
+    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def read(self, module: nn.Module, name: str) -> Any: ...
+
+    def write(self, module: nn.Module, name: str, value: Any) -> None: ...
+
+
+def forward_reads(module: nn.Module, name: str) -> Any:
+    """`getattr` for a `forward`. This function's name makes a masked layer give its weight under the mask."""
+    return getattr(module, name)
+
+
+class View:
+    """Unlike the patches with which `torch.fx` traces, this touches neither the model nor other threads."""
+
+    __slots__ = ("_host", "_viewed")
+
+    def __init__(self, module: nn.Module, host: Host) -> None:
+        object.__setattr__(self, "_viewed", module)
+        object.__setattr__(self, "_host", host)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for `isinstance` and `super`
+        return type(self._viewed)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._host.call(self._viewed, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        module, host = self._viewed, self._host
+        if name != "weight" and isinstance(found := getattr(type(module), name, None), property):
+            return found.__get__(self)
+        if name == "_modules":  # which containers iterate over
+            return {key: each if each is None else View(each, host) for key, each in host.read(module, name).items()}
+        value = host.read(module, name)
+        if type(value) is MethodType and value.__self__ is module:
+            return MethodType(value.__func__, self)
+        return View(value, host) if isinstance(value, nn.Module) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._host.write(self._viewed, name, value._viewed if type(value) is View else value)
+
+    def __bool__(self) -> bool:
+        return bool(self._viewed)
+
+    def __eq__(self, other: object) -> bool:
+        return self._viewed == other
+
+    def __hash__(self) -> int:
+        return hash(self._viewed)
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    return lambda view, *args: getattr(view._viewed.__class__, name)(view, *args)
+
+
+for _name in ("__contains__", "__getitem__", "__iter__", "__len__"):
+    setattr(View, _name, _forwarded(_name))
