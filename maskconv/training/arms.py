@@ -58,10 +58,10 @@ def starting_model(run: Run, session: Session) -> nn.Module:
     """The stock model that every arm of this seed starts from."""
     torch.manual_seed(run.seed)
     config, hardware = run.config.model, session.hardware
-    classes, side = len(session.dataset.classes), run.config.data.resize or run.config.data.image_size
+    classes, side = len(session.dataset.classes), session.batches.preprocessing.input_size[1]
     model = build_model(config.name, classes, config.stem, config.weights, config.arguments, run_code=True, side=side)
     scale_residual_branches(model, config)
-    _check_fit(model, run.config, classes)
+    _check_fit(model, run.config, classes, side)
     return model.to(hardware.device, memory_format=hardware.memory_format)  # type: ignore[call-overload]
 
 
@@ -127,9 +127,9 @@ def check_logits(logits: Any, images: Tensor, classes: int, name: str) -> None:
 
 
 @torch.no_grad()
-def _check_fit(model: nn.Module, config: Config, classes: int) -> None:
+def _check_fit(model: nn.Module, config: Config, classes: int, side: int) -> None:
     """Pass two images through `model`, in eval mode so that nothing changes and no random number is drawn."""
-    key, side = ("resize", config.data.resize) if config.data.resize else ("image_size", config.data.image_size)
+    key = "resize" if config.data.resize else "image_size"
     images, name = torch.zeros(2, 3, side, side), config.model.name
     check_call(f"The forward of model.name={name}", model.forward, "images")
     try:

@@ -18,6 +18,7 @@ from maskconv.machine.world import World
 from maskconv.training.arms import Learner
 from maskconv.training.averaging import Average
 from maskconv.training.distillation import Teacher
+from maskconv.training.fusing import fused_if_masked
 from maskconv.training.losses import build_loss
 from maskconv.training.narrow import NarrowLearner, masks_are_final, narrow
 from maskconv.training.optimizers import LR_SCALE, learning_rates
@@ -71,9 +72,12 @@ class Engine:
         if isinstance(self._active, NarrowLearner):
             self._active.write_gradients()
 
+    def _fused(self, model: nn.Module) -> nn.Module:
+        return fused_if_masked(model, self._learner.model, self._config, self._hardware)
+
     def _train_with(self, learner: Learner | NarrowLearner) -> None:
         self._active, self.optimizer = learner, learner.optimizer
-        self._forward: Any = learner.model
+        self._forward: Any = self._fused(learner.model)
         self._unsynced: Any = nullcontext
         if self._world.size > 1:
             # Masks are made equal on all ranks, and running statistics are averaged when they are needed.
@@ -133,7 +137,7 @@ class Engine:
         """Loss, top-1 and top-5 in percent, over the batches of all processes."""
         loss = torch.zeros((), device=self._hardware.device)
         counts = torch.zeros(3, dtype=torch.int64, device=self._hardware.device)
-        model = (self._average or self._active).model.eval()
+        model = self._fused((self._average or self._active).model).eval()
         for images, labels in batches:
             with self._hardware.autocast():
                 logits = model(images).float()

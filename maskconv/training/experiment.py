@@ -78,7 +78,8 @@ def open_session(config: Config, hardware: Hardware, world: World) -> Session:
         *(dataset.name, " (generated images)" if dataset.generated else ""),
         *(len(dataset.train), held, len(dataset.test), len(dataset.classes), hardware),
     )
-    hardware = with_working_layout(hardware, config, len(dataset.classes))
+    side = config.data.resize or dataset.train.images.shape[-1]
+    hardware = with_working_layout(hardware, config, len(dataset.classes), side)
     batches = Batches(dataset, config, hardware, world)
     if (passes := config.optimizer.accumulate) > (most := batches.size // world.size // 2):
         raise UserError(f"optimizer.accumulate={passes} leaves a pass under two images. Here it can be up to {most}.")

@@ -19,18 +19,18 @@ class _Contiguous(Hardware):
         return torch.contiguous_format
 
 
-def with_working_layout(hardware: Hardware, config: Config, classes: int) -> Hardware:
+def with_working_layout(hardware: Hardware, config: Config, classes: int, side: int) -> Hardware:
     if not is_own(config.model.name) and config.mask.conv is None:
         return hardware
     plain = _Contiguous(hardware.device, hardware.dtype)
-    if _works(hardware, config, classes) or not _works(plain, config, classes):
+    if _works(hardware, config, classes, side) or not _works(plain, config, classes, side):
         return hardware
     log.info("Your code fails on channels_last tensors, so all arms use contiguous ones. Try reshape in place of view.")
     return plain
 
 
-def _works(hardware: Hardware, config: Config, classes: int) -> bool:
-    network, side = config.model, config.data.resize or config.data.image_size
+def _works(hardware: Hardware, config: Config, classes: int, side: int) -> bool:
+    network = config.model
     place = {"device": hardware.device, "memory_format": hardware.memory_format}
     try:
         model = build_model(network.name, classes, network.stem, arguments=network.arguments, run_code=True, side=side)

@@ -16,6 +16,7 @@ from maskconv.data.batches import Batch
 from maskconv.runs.checkpoints import has_checkpoint
 from maskconv.runs.identity import Run
 from maskconv.training.arms import Session, blame, build_learner, check_logits, convert_for, starting_model
+from maskconv.training.fusing import fused_if_masked
 from maskconv.training.losses import build_loss
 from maskconv.training.optimizers import build_optimizer, learning_rates
 from maskconv.utils.errors import CheckFailed, UserError
@@ -102,7 +103,8 @@ def _try_mask(run: Run, session: Session) -> None:
     def twin() -> None:
         batches = (_batch(run, session, step) for step in range(config.twin_steps))
         reference, autocast = starting_model(run, session), session.hardware.autocast_dtype
-        report = maskconv.twin(reference, learner.model, batches, autocast=autocast, steps=None)
+        candidate = fused_if_masked(learner.model, learner.model, config, session.hardware)
+        report = maskconv.twin(reference, candidate, batches, autocast=autocast, steps=None)
         if not report.ok:
             raise CheckFailed(f"{report}\nNothing was trained. To train all the same, add twin_steps=0.")
 

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import maskconv
+from maskconv.fusion.chain import Chain
 from maskconv.machine.hardware import Hardware, choose_hardware
 from maskconv.machine.world import World
 from maskconv.models import build_model
@@ -173,3 +174,23 @@ def test_accumulation_clipping_and_averaging_follow_a_plain_loop_on_whole_batche
         torch.testing.assert_close(engine.train_step((images, labels), step)[0], loss)
     torch.testing.assert_close(engine.model.state_dict(), plain.state_dict())
     torch.testing.assert_close(engine.final_model.weight, average)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "is_fused"),
+    [
+        (["mask=magnitude_90", "kernel=auto"], True),
+        (["mask=magnitude_90", "kernel=dense"], False),
+        (["mask=none", "kernel=auto"], False),
+        (["mask=magnitude_90", "mask.start=0.5", "kernel=auto"], True),
+    ],
+)
+def test_a_masked_run_on_a_cpu_is_fused(configure, monkeypatch, overrides, is_fused):
+    config, ran, infer = configure(*overrides), [], Chain.infer
+    monkeypatch.setattr(Chain, "infer", lambda *args: ran.append(infer(*args)) or ran[-1])
+    session = open_session(config, choose_hardware("cpu", "auto"), World())
+    run = plan_runs(config, session.dataset, session.hardware, 1)[-1]
+    engine = Engine(build_learner(run, session), config, 8, session.hardware, session.world)
+    engine.train_step(session.batches.train(0, 0), 0)
+    engine.evaluate(session.batches.test())
+    assert set(ran) == ({False, True} if is_fused else set())
