@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from speed import fused
 from speed.bench import Bench, Row
 from speed.layers import layers, peak, rule
 from speed.memory import allocator, memory
@@ -29,6 +30,7 @@ from maskconv.utils.files import write_text
 FORMAT_VERSION = 1
 
 SPEED = "Case", "ms", "Stock, ms", "Speed"
+AGAINST_ONNX = "Case", "ms", "ONNX Runtime, ms", "Speed"
 CASES: dict[str, tuple[Callable[[Bench], Any], tuple[str, ...]]] = {
     "uniform": (uniform, SPEED),
     "channels": (channels, SPEED),
@@ -41,6 +43,11 @@ CASES: dict[str, tuple[Callable[[Bench], Any], tuple[str, ...]]] = {
     "batch-640": (partial(variant, "ImageNet stem, 32 px, batch 640", stem="imagenet", batch=640, rounds=3), SPEED),
     "inference-64": (partial(variant, "inference, batch 64", training=False), SPEED),
     "inference-1": (partial(variant, "inference, batch 1", training=False, batch=1), SPEED),
+    "fused-training": (fused.training, SPEED),
+    "fused-models": (fused.other_models, SPEED),
+    "fused-choice": (fused.choice, ("Case", "`auto`, ms", "Forced, ms", "Speed")),
+    "fused-inference-1": (partial(fused.inference, 1), AGAINST_ONNX),
+    "fused-inference-16": (partial(fused.inference, 16), AGAINST_ONNX),
     "rule": (rule, ("One layer", *SPEED[1:])),
     "layers": (layers, ("One layer", *SPEED[1:])),
     "memory": (memory, ("Peak memory", "MiB", "Stock, MiB", "Ratio")),
@@ -51,6 +58,8 @@ CASES: dict[str, tuple[Callable[[Bench], Any], tuple[str, ...]]] = {
 
 
 def why_not(case: str, bench: Bench) -> str | None:
+    if not bench.on_cpu and case.split("-")[0] == "fused":
+        return "fusion is for the CPU"
     if not bench.on_cpu and case in ("sparseprop", "one-thread", "peak", "allocator"):
         return "it is about the CPU"
     if case in ("memory", "allocator") and not (bench.device.startswith("cuda") or Path("/proc/self/status").exists()):

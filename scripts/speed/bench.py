@@ -46,6 +46,7 @@ class Bench:
     pixels: int = 32
     batch: int = 64
     training: bool = True
+    rest: float = 0.0  # seconds before each step, in which another library's threads stop spinning
 
     @property
     def on_cpu(self) -> bool:
@@ -55,6 +56,7 @@ class Bench:
         clock = time.process_time if self.cpu_time else time.perf_counter
         wait = torch.get_device_module(self.device).synchronize
         wait()
+        time.sleep(self.rest)
         start = clock()
         step()
         wait()
