@@ -54,10 +54,10 @@ data:
   root: null           # else MASKCONV_DATA, else the user's cache and a download
   train_limit: null    # a class-balanced sample
   test_limit: null
-  image_size: 32       # side at which class folders are decoded
+  image_size: 32       # side at which your own images are decoded
   resize: null         # side to which each batch is scaled, after augmentation
   validation: 0.0      # share of the training images held out, to choose between runs by
-  stream: null         # decode images as they are needed; null streams what does not fit in memory
+  stream: null         # decode images as they are needed; null streams your own data above 1 GiB
   workers: null        # processes that decode a stream; null suits the cores
 
 augment:
