@@ -298,6 +298,14 @@ def test_a_detector_shrinks_reloads_and_trains(build):
     assert loaded.backbone[0].weight.grad.any()
 
 
+@pytest.mark.cuda
+def test_on_cuda():
+    model, images = Around(nn.Sequential(FrozenBatchNorm2d(16), nn.GroupNorm(4, 16))).cuda(), IMAGES.cuda()
+    small = maskconv.shrink(maskconv.prune(model, 0.5, pattern="channel", example_input=images), images)
+    assert small.first.out_channels == 8
+    torch.testing.assert_close(small(images), model(images), rtol=1e-2, atol=1e-2)
+
+
 def test_synflow_takes_a_list_of_images():
     class Stacking(nn.Conv2d):
         def forward(self, images):

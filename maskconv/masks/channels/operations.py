@@ -45,8 +45,8 @@ class Operation:
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
-        name = getattr(function, "__name__", "")
-        self.name = (function.__self__.__name__ if name == "__get__" else name).split(".")[0].strip("_")
+        named = function.__self__ if getattr(function, "__name__", "") == "__get__" else function  # as for `x.T`
+        self.name = getattr(named, "__name__", "").split(".")[0].strip("_")
         self.input = self.argument(0, "input", kwargs.get("tensors"))
         self.shape = self.input.shape if isinstance(self.input, Tensor) else ()  # before an operation in place
         self.keywords = {name: value for name, value in kwargs.items() if name != "input"}
