@@ -55,7 +55,7 @@ class Probe:
             layer.weight.copy_(effective_weight(layer.weight, layer.mask, layer.weight_transform))
         for layer in masked:
             layer.set_mask(None)
-            layer.gradient_rule = layer.weight_transform = None
+            layer.gradient_rule = layer.weight_transform = layer.own_conv = None
         for weight in self.weights:
             weight.requires_grad_()
 

@@ -267,3 +267,13 @@ def test_a_model_pruned_by_torch_shrinks_and_keeps_its_hooks():
     assert small[0].out_channels == 4
     assert torch_prune.is_pruned(model)
     assert not torch_prune.is_pruned(small)
+
+
+def test_a_model_with_the_users_own_convolution_shrinks():
+    def my_conv(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, mask=None):
+        return torch.conv2d(x, weight if mask is None else weight * mask, bias, stride, padding, dilation, groups)
+
+    model, x = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 1)), torch.randn(2, 3, 6, 6)
+    small = maskconv.shrink(maskconv.prune(model, 0.5, pattern="channel", example_input=x, conv=my_conv), x)
+    assert small[0].out_channels == 4
+    torch.testing.assert_close(small(x), model(x))
