@@ -103,7 +103,7 @@ def main() -> None:
         common = ["experiment=finetune", "epochs=1", "baseline=false", f"output='{options.output}'"]
         root = [f"data.root='{options.root}'"] if options.root else []
         (result,) = train_arms(compose([*common, *root, f"model.weights='{weights}'", *overrides, *options.overrides]))
-        trained.append(f"| {name} | {result.top1:.2f} | {result.sparsity:.1%} | {result.epochs} |")
+        print(f"| {name} | {result.top1:.2f} | {result.sparsity:.1%} | {result.epochs} |", flush=True)
 
     files = {name: options.output / f"compressed-{index}.pt" for index, name in enumerate(GOALS)}
     print("| Method | Top-1 | Minutes of CPU time |\n| --- | ---: | ---: |")
@@ -114,13 +114,12 @@ def main() -> None:
         without_training(f"torch.nn.utils.prune, {sparsity:.0%}", partial(by_torch_prune, sparsity=sparsity))
     without_training("Torch-Pruning, 30% of MACs", partial(by_torch_pruning, macs=0.3))
     if options.train:
-        trained = ["| Method, one seed | Top-1 | Sparsity | Epochs |\n| --- | ---: | ---: | ---: |"]
+        print("\n| Method, one seed | Top-1 | Sparsity | Epochs |\n| --- | ---: | ---: | ---: |")
         with_training("dense", options.weights, "mask=stock")
         for name, file in files.items():
             with_training(f"compress, {name}", file, "mask=file", f"mask.path='{file}'")
         for schedule in SCHEDULES:
             with_training(schedule, options.weights, *f"mask={schedule}".split())
-        print("\n".join(trained))
 
 
 if __name__ == "__main__":
