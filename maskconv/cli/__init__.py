@@ -15,6 +15,8 @@ _COMMANDS = {
     "compare": "judge finished runs against their baselines",
     "audit": "check a convolution against stock PyTorch and finite differences",
     "export": "write a run's model in forms that others can load",
+    "evaluate": "give the top-1 and top-5 of a run, a checkpoint or an exported file",
+    "predict": "label image files with a run, a checkpoint or an exported file",
 }
 
 

@@ -3,7 +3,9 @@
 import argparse
 from pathlib import Path
 
+from maskconv.cli.options import add_run_code
 from maskconv.export.writing import CHECK_INPUTS, FORMATS, Written, export_run
+from maskconv.training.reporting.console import show_log
 from maskconv.utils.errors import UserError
 
 
@@ -18,13 +20,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=str.lower,
         help="write only this; may be repeated (default: all that apply)",
     )
+    add_run_code(parser)
 
 
+@show_log(visible=True)
 def run(arguments: argparse.Namespace) -> int:
     folder = arguments.run.expanduser()
     output = (arguments.output or folder / "export").expanduser()
     written, failed = [], []
-    for outcome in export_run(folder, output, arguments.format):
+    for outcome in export_run(folder, output, arguments.format, run_code=arguments.run_code):
         name = outcome.path.name
         if isinstance(outcome, Written):
             written.append(name)

@@ -46,19 +46,31 @@ class Preprocessing:
         side = self.resize or self.image_size
         return 3, side, side
 
+    @property
+    def decoded_size(self) -> int:
+        """The side to which an image is fitted first."""
+        return self.stored_size or self.image_size
+
     def __call__(self, images: Iterable[StrPath | Image.Image]) -> Tensor:
         """The model's input for these files or Pillow images: float32, N×3×H×W."""
-        return self.scale(self.normalise(torch.stack([self.pixels(image) for image in images])))
+        return self.finish(torch.stack([self.pixels(image) for image in images]))
 
-    def pixels(self, image: StrPath | Image.Image) -> Tensor:
-        """Steps 1 and 2: uint8, 3×`image_size`×`image_size`."""
+    def require_files(self) -> None:
         if not self.from_files:
             raise UserError(
                 "This model was trained on tensors that its own Dataset prepared, so it is not known how an image file "
                 "becomes its input. Prepare the images as that Dataset does, and call the model from Python."
             )
+
+    def pixels(self, image: StrPath | Image.Image) -> Tensor:
+        """Steps 1 and 2: uint8, 3×`image_size`×`image_size`."""
+        self.require_files()
         upright = to_rgb(image) if isinstance(image, Image.Image) else read_image(image)
-        return scaled(square(upright, self.stored_size or self.image_size)[None].contiguous(), self.image_size)[0]
+        return scaled(square(upright, self.decoded_size)[None].contiguous(), self.image_size)[0]
+
+    def finish(self, squares: Tensor) -> Tensor:
+        """The model's input for N×3×H×W central squares of `decoded_size`, or for what `pixels` gave."""
+        return self.scale(self.normalise(scaled(squares.contiguous(), self.image_size)))
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """Step 3, for N×3×H×W with white at 255, on any device."""

@@ -47,10 +47,20 @@ def save_onnx(model: nn.Module, example: Tensor, path: Path) -> None:
     program.save(path, external_data=False)
 
 
-def run_onnx(path: Path, images: Tensor) -> Tensor:
-    import onnxruntime
+class OnnxModel(nn.Module):
+    """An exported file, run by onnxruntime on the CPU."""
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return torch.from_numpy(session.run([OUTPUT], {INPUT: images.numpy()})[0])
+    def __init__(self, path: Path) -> None:
+        import onnxruntime
+
+        super().__init__()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.from_numpy(self._session.run([OUTPUT], {INPUT: images.numpy()})[0])
+
+
+def run_onnx(path: Path, images: Tensor) -> Tensor:
+    return OnnxModel(path)(images)

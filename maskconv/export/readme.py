@@ -1,13 +1,16 @@
 """The README of an export: how to prepare an image, build the network and load each file."""
 
 import inspect
+import os
 from collections.abc import Collection
+from pathlib import Path
 
 from torch import nn
 
+from maskconv.config.names import is_own
 from maskconv.export.onnx_files import INPUT, OUTPUT
-from maskconv.export.trained import TrainedRun
-from maskconv.models import cifar_resnet
+from maskconv.export.trained import TrainedRun, is_narrower
+from maskconv.models import cifar_resnet, has_stems
 
 _START = """\
 # {name} for {classes} classes
@@ -17,29 +20,30 @@ from the trained model's. Run the code below in this folder.
 
 ## Preparing an image
 
+{advice}
+
 ```python
 import json
 from pathlib import Path
 
-import torch
-from PIL import Image
-from torchvision.transforms import v2
+{imports}
 
 info = json.loads(Path("model.json").read_bytes())
-preprocess = v2.Compose([
-    v2.ToImage(),
-    v2.ToDtype(torch.float32, scale=True),
-    v2.Resize(info["input_size"][1:]),
-    v2.Normalize(info["mean"], info["std"]),
-])
-image = Image.new("RGB", (64, 64), "teal")  # or Image.open(path).convert("RGB")
-images = preprocess(image).unsqueeze(0)
+{steps}
 ```
 """
 
+_FROM_FILES = """\
+These are the steps that the test images took in training. Make 16-bit images 8-bit first, as `convert` clips them.
+With maskconv installed, `maskconv predict FILE IMAGES...` does all of this for any file here."""
+
+_FROM_TENSORS = """\
+This model was trained on tensors that its own Dataset prepared. Prepare an image as that Dataset does, and divide it
+by 255 if it is uint8. Repeat a grey image's channel three times."""
+
 _BUILD = """\
 ## Building the network
-
+{notes}
 ```python
 {imports}
 
@@ -67,6 +71,18 @@ print(info["classes"][logits.argmax()])
 ```
 """
 
+# A run that started from a shrunk model is narrower than the network that `build` gives.
+_NARROW_FILES = {
+    "state_dict.pt": (
+        "The stock weights of a narrower network, with zeros where they were pruned.",
+        'import maskconv\n\nmodel = maskconv.load_shrunk(build(), torch.load("state_dict.pt", weights_only=True))',
+    ),
+    "compact.pt": (
+        "The live weights of a narrower network, and one bit for each position.",
+        'import maskconv\n\nmodel = maskconv.load_shrunk(build(), maskconv.load_compact("compact.pt"))',
+    ),
+}
+
 # For each file: what it is, and for PyTorch's, the code that loads it.
 _FILES = {
     "state_dict.pt": (
@@ -86,31 +102,97 @@ _FILES = {
 }
 
 
-def usage_files(run: TrainedRun, written: Collection[str]) -> dict[str, str]:
-    """The text files that go beside the `written` ones, by name."""
-    files = [(file, text, load) for file, (text, load) in _FILES.items() if file in written]
-    sections = [_START.format(name=run.model_name, classes=len(run.classes))]
-    if any(load for _, _, load in files):
-        sections.append(_how_to_build(run))
-    for file, text, load in files:
-        sections.append(f"## {file}\n\n{text}\n\n{_TORCH.format(load=load) if load else _ONNX.format(file=file)}")
+def usage_files(run: TrainedRun, written: Collection[str], output: Path = Path()) -> dict[str, str]:
+    """The text files that go beside the `written` ones in `output`, by name."""
+    sections, files = [_how_to_prepare(run)], _FILES
+    if any(_FILES[file][1] for file in written if file in _FILES):
+        full = run.build()
+        sections.append(_how_to_build(run, full, output))
+        files = _FILES | _NARROW_FILES if is_narrower(run.model.state_dict(), full) else _FILES
+    for file, (text, load) in files.items():
+        if file in written:
+            sections.append(f"## {file}\n\n{text}\n\n{_TORCH.format(load=load) if load else _ONNX.format(file=file)}")
     texts = {"README.md": "\n".join(sections)}
     if run.model_name in cifar_resnet.BLOCKS_PER_STAGE:  # torchvision has no such network
         texts["cifar_resnet.py"] = inspect.getsource(cifar_resnet)
     return texts
 
 
-def _how_to_build(run: TrainedRun) -> str:
-    if blocks := cifar_resnet.BLOCKS_PER_STAGE.get(run.model_name):
-        body = f"model = CifarResNet(blocks={blocks}, classes={len(run.classes)})"
-        return _BUILD.format(imports="from cifar_resnet import CifarResNet", body=body)
-    options = ", aux_logits=False, init_weights=False" if hasattr(run.model, "aux_logits") else ""
-    lines = [f"model = torchvision.models.{run.model_name}(num_classes={len(run.classes)}{options})"]
-    if run.stem == "cifar":
-        modules = dict(run.model.named_modules())
-        name, first = next((name, layer) for name, layer in modules.items() if isinstance(layer, nn.Conv2d))
-        stem = f"nn.Conv2d(3, {first.out_channels}, 3, padding=1, bias={first.bias is not None})"
-        lines.append(f'model.set_submodule("{name}", {stem})  # the CIFAR stem')
-        pools = [name for name, layer in modules.items() if isinstance(layer, nn.Identity)]
-        lines += [f'model.set_submodule("{name}", nn.Identity())' for name in pools]
-    return _BUILD.format(imports="import torchvision\nfrom torch import nn", body="\n    ".join(lines))
+def _how_to_prepare(run: TrainedRun) -> str:
+    """`Preprocessing`, spelt out for those who have no maskconv."""
+    steps, side = run.preprocessing, run.preprocessing.decoded_size
+    if steps.from_files:
+        imports = "import numpy as np\nimport torch\nfrom PIL import Image, ImageOps"
+        lines = [
+            'image = Image.new("RGB", (64, 48), "teal")  # or Image.open(path)',
+            'upright = ImageOps.exif_transpose(image).convert("RGB")',
+            f"square = ImageOps.fit(upright, ({side}, {side}), Image.Resampling.BICUBIC)  # the central square",
+            "pixels = torch.from_numpy(np.array(square)).permute(2, 0, 1).unsqueeze(0).contiguous()",
+        ]
+        if side != steps.image_size:
+            lines.append(_resize("pixels", steps.image_size, ", antialias=True"))
+    else:
+        imports, lines = "import torch", [f"values = torch.zeros(1, 3, {side}, {side})  # put your image here"]
+    lines += [
+        'mean, std = (torch.tensor(info[key]).view(3, 1, 1) for key in ("mean", "std"))',
+        f"images = ({'pixels / 255' if steps.from_files else 'values'} - mean) / std.clamp(min=1 / 255)",
+    ]
+    if steps.resize:
+        lines.append(_resize("images", steps.resize))
+    advice = _FROM_FILES if steps.from_files else _FROM_TENSORS
+    parts = {"name": run.model_name, "classes": len(run.classes), "advice": advice, "imports": imports}
+    return _START.format(**parts, steps="\n".join(lines))
+
+
+def _resize(variable: str, side: int, options: str = "") -> str:
+    return f'{variable} = torch.nn.functional.interpolate({variable}, {side}, mode="bilinear"{options})'
+
+
+def _how_to_build(run: TrainedRun, full: nn.Module, output: Path) -> str:
+    name, classes, notes = run.model_name, len(run.classes), []
+    arguments = ', **info["arguments"]' if run.arguments else ""
+    if is_own(name):
+        module, folders = _import_path(name)
+        places = [Path(os.path.relpath(folder, output.resolve())).as_posix() for folder in folders]
+        notes.append(f"The network is `{name}`, whose code is not in this folder. Pass it on with these files.")
+        imports = f"import importlib\nimport sys\n\nsys.path[:0] = {places!r}  # where its code was at the export"
+        lines = [
+            f"model = importlib.import_module({module!r}).{name.rpartition(':')[2]}(num_classes={classes}{arguments})",
+            "model.eval()(images)  # gives any lazy layers their shapes",
+        ]
+    elif blocks := cifar_resnet.BLOCKS_PER_STAGE.get(name):
+        stem = ", imagenet_stem=True" if run.stem == "imagenet" else ""
+        imports = "from cifar_resnet import CifarResNet"
+        lines = [f"model = CifarResNet(blocks={blocks}, classes={classes}{stem}{arguments})"]
+    elif not has_stems(name):
+        imports = "import timm"
+        lines = [f'model = timm.create_model("{name.removeprefix("timm/")}", num_classes={classes}{arguments})']
+    else:
+        unset = [key for key in ("aux_logits", "init_weights") if key not in run.arguments]
+        options = "".join(f", {key}=False" for key in unset) if hasattr(full, "aux_logits") else ""
+        imports = "import torchvision\nfrom torch import nn"
+        lines = [f"model = torchvision.models.{name}(num_classes={classes}{options}{arguments})"]
+        lines += _cifar_stem(full) if run.stem == "cifar" else []
+    if run.conv:
+        notes.append(f"It was trained through `{run.conv}`. Stock layers give the same logits, so that is not needed.")
+    return _BUILD.format(notes="".join(f"\n{note}\n" for note in notes), imports=imports, body="\n    ".join(lines))
+
+
+def _import_path(target: str) -> tuple[str, list[Path]]:
+    """The name under which plain Python imports the module of `target`, and the folders that it must search."""
+    source = target.rpartition(":")[0]
+    if not (path := Path(source).expanduser().resolve()).is_file():
+        return source, [Path.cwd()]
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
+    return ".".join(path.relative_to(root).with_suffix("").parts), list(dict.fromkeys((root, path.parent, Path.cwd())))
+
+
+def _cifar_stem(full: nn.Module) -> list[str]:
+    modules = dict(full.named_modules())
+    name, first = next((name, layer) for name, layer in modules.items() if isinstance(layer, nn.Conv2d))
+    stem = f"nn.Conv2d(3, {first.out_channels}, 3, padding=1, bias={first.bias is not None})"
+    pools = [name for name, layer in modules.items() if isinstance(layer, nn.Identity)]
+    return [
+        f'model.set_submodule("{name}", {stem})  # the CIFAR stem',
+        *(f'model.set_submodule("{name}", nn.Identity())' for name in pools),
+    ]

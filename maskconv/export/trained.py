@@ -1,43 +1,109 @@
-"""Getting a finished run's model back from its folder."""
+"""Getting a run's model back from its folder, with all that it takes to use it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from torch import nn
+import yaml
+from torch import Tensor, nn
 
+from maskconv.config.data import DataConfig
+from maskconv.data import Preprocessing
+from maskconv.data.cifar import CIFARS, IMAGE_SIZE
+from maskconv.data.preprocessing import Channels
 from maskconv.models import build_model
 from maskconv.runs.checkpoints import CHECKPOINT_FILE, read_checkpoint
+from maskconv.runs.identity import CONFIG_FILE
 from maskconv.runs.results import RESULT_FILE
-from maskconv.training.arms import convert_layers
+from maskconv.surgery import load_shrunk
+from maskconv.training.rebuilding import rebuild_model
 from maskconv.utils.errors import UserError
-from maskconv.utils.stored_names import our_key
+
+PARTS = ("arguments", "conv", "sources")
 
 
 @dataclass(frozen=True)
 class TrainedRun:
-    """`model` is on the CPU in eval mode. It takes images of `input_size`, in 0..1, less `mean`, over `std`."""
+    """`model` is on the CPU in eval mode, and takes what `preprocessing` gives. `data` is None if it is not known.
+
+    `arguments`, `conv` and `sources` are those of `describe_parts`. `steps` has the fields of `preprocessing`, which
+    version 0.1 did not store.
+    """
 
     model: nn.Module
     model_name: str
     stem: str
     input_size: tuple[int, int, int]
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
+    mean: Channels
+    std: Channels
     classes: tuple[str, ...]
+    arguments: dict[str, Any] = field(default_factory=dict)
+    conv: str | None = None
+    sources: dict[str, str] = field(default_factory=dict)
+    steps: dict[str, Any] | None = None
+    data: DataConfig | None = None
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
+        if self.steps is not None:
+            return Preprocessing(**self.steps)
+        if (data := self.data) is None or (data.resize or data.image_size) != self.input_size[-1]:
+            return Preprocessing(self.input_size[-1], self.mean, self.std)
+        stored_size = IMAGE_SIZE if data.name in CIFARS and data.image_size != IMAGE_SIZE else None
+        return Preprocessing(data.image_size, self.mean, self.std, data.resize, stored_size)
+
+    def build(self) -> nn.Module:
+        """The untrained stock network at its full width. One of the user's own runs their code."""
+        name, classes, side = self.model_name, len(self.classes), self.input_size[-1]
+        return build_model(name, classes, self.stem, arguments=self.arguments, run_code=True, side=side).eval()
+
+    def stock_with(self, state: Mapping[str, Tensor]) -> nn.Module:
+        """The stock network with these weights, and with their widths if they are a shrunk model's."""
+        model = self.build()
+        if is_narrower(state, model):
+            return load_shrunk(model, state)
+        model.load_state_dict(state)
+        return model
 
 
-def load_trained(folder: Path) -> TrainedRun:
+def is_narrower(state: Mapping[str, Tensor], full: nn.Module) -> bool:
+    tensors = {key: value for key, value in full.state_dict().items() if isinstance(value, Tensor)}
+    return any(state.get(key, tensor).shape != tensor.shape for key, tensor in tensors.items())
+
+
+def load_trained(folder: Path, *, run_code: bool = False) -> TrainedRun:
+    """A finished run. A network or convolution of the user's own is imported only with `run_code`."""
+    path = find_checkpoint(folder)
+    if not (folder / RESULT_FILE).is_file():
+        raise UserError(f"The run in {folder} is not finished. Repeat its command to finish it.")
+    return load_checkpointed(path, run_code=run_code)
+
+
+def find_checkpoint(folder: Path) -> Path:
     if not (folder / CHECKPOINT_FILE).is_file():
         runs = sorted(path.parent.name for path in folder.glob(f"*/{CHECKPOINT_FILE}"))
         hint = f"Choose one of its runs: {', '.join(runs)}." if runs else "Give the folder of one run."
         raise UserError(f"{folder} holds no {CHECKPOINT_FILE}. {hint}")
-    if not (folder / RESULT_FILE).is_file():
-        raise UserError(f"The run in {folder} is not finished. Repeat its command to finish it.")
-    checkpoint = read_checkpoint(folder / CHECKPOINT_FILE)
-    network = checkpoint["network"]
-    model = build_model(network["model_name"], len(network["classes"]), network["stem"])
-    if (layers := network.pop("layers")) is not None:
-        convert_layers(model, **layers, kernel="auto")
-    # The reference arm was trained under torch.nn.utils.prune.
-    model.load_state_dict({our_key(key): tensor for key, tensor in checkpoint["model"].items()})
-    return TrainedRun(model.eval(), **network)
+    return folder / CHECKPOINT_FILE
+
+
+def load_checkpointed(path: Path, *, run_code: bool = False) -> TrainedRun:
+    checkpoint = read_checkpoint(path)
+    network = {key: value for key, value in checkpoint["network"].items() if key != "layers"}
+    return TrainedRun(
+        rebuild_model(checkpoint, run_code=run_code),
+        **network,
+        **{key: value for key, value in checkpoint.get("parts", {}).items() if key in PARTS},
+        steps=checkpoint.get("preprocessing"),
+        data=data_of_run(path.parent),
+    )
+
+
+def data_of_run(folder: Path) -> DataConfig | None:
+    """Read as plain YAML, since a config that Hydra composes can run code."""
+    try:
+        return DataConfig(**yaml.safe_load((folder / CONFIG_FILE).read_bytes())["data"])
+    except (FileNotFoundError, yaml.YAMLError, LookupError, TypeError):  # none, or another program's
+        return None

@@ -1,11 +1,10 @@
 """Writing a finished run's model in forms that others can load. Each is read back and checked before it is kept."""
 
-import copy
 import hashlib
 import json
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,8 @@ import maskconv
 from maskconv.export.onnx_files import missing_onnx_packages, run_onnx, save_onnx
 from maskconv.export.readme import usage_files
 from maskconv.export.trained import TrainedRun, load_trained
-from maskconv.models import build_model
 from maskconv.runs.checkpoints import CHECKPOINT_FILE
+from maskconv.utils.calling import copy_model
 from maskconv.utils.errors import UserError, first_line
 from maskconv.utils.examples import outputs_on, relative_difference
 from maskconv.utils.files import atomic_path, save_tensors, write_text
@@ -63,13 +62,15 @@ class _Failed(Exception):
     pass
 
 
-def export_run(folder: Path, output: Path, formats: Sequence[str] | None = None) -> Iterator[Written | NotWritten]:
+def export_run(
+    folder: Path, output: Path, formats: Sequence[str] | None = None, *, run_code: bool = False
+) -> Iterator[Written | NotWritten]:
     """Write `formats`, or all that apply, into `output`, with a README and `model.json`. Yields each file's outcome."""
     if formats and "onnx" in formats and (problem := missing_onnx_packages()):
         raise UserError(problem)
-    run = load_trained(folder)
+    run = load_trained(folder, run_code=run_code)
     exporter = _Exporter(run, least_shrinkage=0.0 if formats else _LEAST_SHRINKAGE)
-    manifest = _open_manifest(output, run, hashlib.sha256((folder / CHECKPOINT_FILE).read_bytes()).hexdigest())
+    manifest = _open_manifest(output, run, checkpoint_hash(folder))
     for name in dict.fromkeys(formats or FORMATS):
         for file in FORMATS[name]:
             outcome: Written | NotWritten
@@ -85,7 +86,11 @@ def export_run(folder: Path, output: Path, formats: Sequence[str] | None = None)
             yield outcome
 
 
-def _open_manifest(output: Path, run: TrainedRun, checkpoint_hash: str) -> dict[str, Any]:
+def checkpoint_hash(folder: Path) -> str:
+    return hashlib.sha256((folder / CHECKPOINT_FILE).read_bytes()).hexdigest()
+
+
+def _open_manifest(output: Path, run: TrainedRun, digest: str) -> dict[str, Any]:
     """What `model.json` is to hold. An earlier export of the same run is added to; other files are never replaced."""
     if output.exists() and not output.is_dir():
         raise UserError(f"{output} is a file. Give --output a folder.")
@@ -93,7 +98,7 @@ def _open_manifest(output: Path, run: TrainedRun, checkpoint_hash: str) -> dict[
         earlier = json.loads((output / MANIFEST_FILE).read_bytes())
         if earlier["format"] == FORMAT and earlier["format_version"] > FORMAT_VERSION:
             raise UserError(f"{output} was written by a newer maskconv. Upgrade it, or choose another --output.")
-        same_run = earlier["checkpoint_sha256"] == checkpoint_hash
+        same_run = earlier["checkpoint_sha256"] == digest
         files = {file: entry for file, entry in earlier["files"].items() if (output / file).exists()}
     except (FileNotFoundError, AttributeError, LookupError, TypeError, ValueError):
         same_run, files = False, {}
@@ -105,20 +110,25 @@ def _open_manifest(output: Path, run: TrainedRun, checkpoint_hash: str) -> dict[
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "checkpoint_sha256": checkpoint_hash,
+        "checkpoint_sha256": digest,
         "model": run.model_name,
         "stem": run.stem,
         "input_size": run.input_size,
         "mean": run.mean,
         "std": run.std,
         "classes": run.classes,
+        "arguments": run.arguments,
+        "conv": run.conv,
+        "sources": run.sources,
+        "preprocessing": asdict(run.preprocessing),
+        "data": run.data and asdict(run.data) | {"root": None},  # an export is for others, and the path is private
         "files": files,
     }
 
 
 def _describe(output: Path, run: TrainedRun, manifest: dict[str, Any]) -> None:
     write_text(output / MANIFEST_FILE, json.dumps(manifest, indent=2) + "\n")
-    for name, text in usage_files(run, manifest["files"]).items():
+    for name, text in usage_files(run, manifest["files"], output).items():
         write_text(output / name, text)
 
 
@@ -157,16 +167,16 @@ class _Exporter:
 
     def _write_state_dict(self, path: Path) -> Tensor:
         save_tensors(path, self._need_stock().state_dict())
-        return self._logits_of(self._stock_model(torch.load(path, weights_only=True)))
+        return self._logits_of(self._run.stock_with(torch.load(path, weights_only=True)))
 
     def _write_compact(self, path: Path) -> Tensor:
         self._need_stock()
         maskconv.save_compact(self._run.model, path)
-        return self._logits_of(self._stock_model(maskconv.load_compact(path)))
+        return self._logits_of(self._run.stock_with(maskconv.load_compact(path)))
 
     def _write_shrunk(self, path: Path) -> Tensor:
         save_tensors(path, self._need_shrunk().state_dict())
-        return self._logits_of(maskconv.load_shrunk(self._stock_model(), torch.load(path, weights_only=True)))
+        return self._logits_of(maskconv.load_shrunk(self._run.build(), torch.load(path, weights_only=True)))
 
     def _write_onnx(self, model: nn.Module, path: Path) -> Tensor:
         if problem := missing_onnx_packages():
@@ -181,18 +191,16 @@ class _Exporter:
     def _logits_of(self, model: nn.Module) -> Tensor:
         return outputs_on(model, [self._images])[0]
 
-    def _stock_model(self, state: dict[str, Tensor] | None = None) -> nn.Module:
-        model = build_model(self._run.model_name, len(self._run.classes), self._run.stem).eval()
-        if state is not None:
-            model.load_state_dict(state)
-        return model
-
     @cached_property
     def _restored(self) -> nn.Module | None:
         try:
-            return self._stock_model(maskconv.restore(copy.deepcopy(self._run.model)).state_dict())
+            stock = self._run.stock_with(maskconv.restore(copy_model(self._run.model)).state_dict())
         except (ValueError, RuntimeError):  # it has layers of another kind, such as quadratic ones
             return None
+        # A convolution of the user's own need not compute what the stock one does.
+        if self._run.conv and relative_difference([self._logits_of(stock)], self._logits) > TOLERANCE:
+            return None
+        return stock
 
     @cached_property
     def _shrunk(self) -> nn.Module | None:

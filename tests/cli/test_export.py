@@ -84,9 +84,12 @@ def test_the_readme_loads_every_file_and_gets_the_runs_logits(tmp_path, monkeypa
         ("mobilenet_v3_small", "cifar"),
         ("vgg11", "cifar"),
         ("googlenet", "imagenet"),
+        ("timm/resnet18", "cifar"),
     ],
 )
-def test_the_readme_builds_the_network_with_torchvision_alone(name, stem):
+def test_the_readme_builds_the_network_without_maskconv(name, stem):
+    if name.startswith("timm"):
+        pytest.importorskip("timm")
     namespace = {}
     with torch.device("meta"):
         model = build_model(name, len(CLASSES), stem)

@@ -234,7 +234,7 @@ def test_a_run_reports_and_saves_the_full_shape(configure, tmp_path, device):
     assert {key: x.shape for key, x in ours["model"].items()} == {key: x.shape for key, x in theirs["model"].items()}
     assert ours["model"]["bn1.num_batches_tracked"] == 4
     assert (ours["model"]["bn1.running_var"] == 1).sum() == 8  # the channels that were cut out stood still
-    with mock.patch("maskconv.export.trained.build_model", side_effect=lambda *_, **__: residual()):
+    with mock.patch("maskconv.training.rebuilding.build_model", side_effect=lambda *_, **__: residual()):
         assert maskconv.shrink(load_trained(folders[0]).model, torch.randn(1, 3, 8, 8)).fc.in_features == 32
 
 

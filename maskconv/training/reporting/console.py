@@ -23,8 +23,11 @@ class _AboveTheBar(logging.Handler):
 
 
 @contextmanager
-def show_log(visible: bool) -> Iterator[None]:
-    """Print the package's log, and each of Python's warnings once; in all processes but the leader, nothing."""
+def show_log(visible: bool, notes: bool = True) -> Iterator[None]:
+    """Print the package's log, and each of Python's warnings once; in all processes but the leader, nothing.
+
+    Without `notes` only the warnings are printed, which leaves the standard output to the command's result.
+    """
     shown: set[str] = set()
 
     def show_warning(message: Warning | str, *_: object, **__: object) -> None:
@@ -36,7 +39,7 @@ def show_log(visible: bool) -> Iterator[None]:
     handler = _AboveTheBar() if visible else logging.NullHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if notes else logging.WARNING)
     logger.propagate = False
     original, warnings.showwarning = warnings.showwarning, show_warning
     try:

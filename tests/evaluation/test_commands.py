@@ -1,0 +1,303 @@
+"""`evaluate`, `predict` and the exported README, against what training measured and saw."""
+
+import csv
+import json
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from PIL import Image
+
+import maskconv
+from maskconv.cli import main
+from maskconv.config.compose import compose
+from maskconv.config.names import resolve
+from maskconv.data import load_dataset
+from maskconv.evaluation import open_classifier
+from maskconv.export.trained import load_trained
+from maskconv.runs.checkpoints import read_checkpoint, save_checkpoint
+from maskconv.training.experiment import train_arms
+from tests.cli.test_export import code_blocks
+
+CLASSES = ("=blue", "green", "red")
+QUICK = ["batch_size=8", "device=cpu", "twin_steps=0", "kernel=dense", "baseline=false", "output=runs", "epochs=1"]
+QUICK += ["augment.cutout=0", "augment.crop=0", "optimizer.lr=0.02", "data.image_size=12"]
+OWN = """
+import torch
+from torch import nn
+from torch.nn.functional import conv2d
+
+open("imported", "w").close()
+
+
+class Net(nn.Sequential):
+    def __init__(self, num_classes, width=4):
+        layers = nn.Conv2d(3, width, 3), nn.ReLU(), nn.Conv2d(width, width, 3), nn.ReLU()
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, num_classes))
+
+
+def plain(input, weight, bias):
+    return conv2d(input, weight, bias)
+
+
+def doubled(input, weight, bias):
+    return 2 * conv2d(input, weight, bias)
+
+
+def load():
+    return [torch.utils.data.TensorDataset(torch.randn(24, 3, 12, 12), torch.arange(24) % 3) for _ in range(2)]
+"""
+
+
+def train(*overrides):
+    """The run's folder and result."""
+    before = set(Path("runs").glob("*"))
+    (result,) = train_arms(compose([*QUICK, *overrides]))
+    (folder,) = set(Path("runs").glob("*")) - before
+    return folder, result
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """Generated 2:1 photos whose class is the colour of their centre, and an exported run on them."""
+    root, random = tmp_path_factory.mktemp("project"), np.random.RandomState(0)
+    for split, count in (("train", 16), ("test", 5)):
+        for label, name in enumerate(CLASSES):
+            (root / "photos" / split / name).mkdir(parents=True)
+            for number in range(count):
+                pixels = random.randint(0, 130, (20, 40, 3), np.uint8)
+                pixels[:, 10:30, 2 - label] += 120
+                Image.fromarray(pixels).save(root / "photos" / split / name / f"{number}.png")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(root)
+        patch.setenv("MASKCONV_CACHE", str(root / "cache"))
+        folder, _ = train("model=resnet20", "data=folder", "data.root=photos", "data.resize=8", "mask=channel_50")
+        folder.rename("run")
+        assert main(["export", "run", "-f", "state_dict", "-f", "compact", "-f", "shrunk"]) == 0
+    return root
+
+
+@pytest.fixture(autouse=True)
+def here(project, tmp_path, monkeypatch):
+    shutil.copytree(project, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "mine.py").write_text(OWN)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MASKCONV_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("MASKCONV_DATA", raising=False)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("mine", None)
+
+
+@pytest.fixture
+def evaluated(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        assert main(["evaluate", "--json", "--device", "cpu", *map(str, arguments)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture
+def refused(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        assert main(list(map(str, arguments))) == 1
+        return capsys.readouterr().err
+
+    return run
+
+
+def assert_as_in_training(found, folder="run"):
+    last = json.loads(Path(folder, "result.json").read_bytes())["history"][-1]
+    expected = last["top1"], last["top5"], last["test_loss"]
+    assert (found["top1"], found["top5"], found["loss"]) == pytest.approx(expected, rel=1e-5)
+
+
+def run_readme(folder, image=None):
+    """The README's input, and the logits of each file. Only what the README puts on the path can be imported."""
+    names, logits, start = {}, [], Path.cwd()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr(sys, "path", [str(Path.cwd()), *(entry for entry in sys.path if entry != str(start))])
+        sys.modules.pop("mine", None)
+        for block in code_blocks(Path("README.md").read_text(encoding="utf-8")):
+            exec(block.replace("image = Image.new", f"image = Image.open({str(image)!r}) #") if image else block, names)
+            logits += [torch.as_tensor(names.pop("logits"))] if "logits" in names else []
+    return names["images"], logits
+
+
+def turned(source, target):
+    """A copy as a camera on its side stores it."""
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.open(source).transpose(Image.Transpose.ROTATE_90).save(target, "PNG", exif=exif)
+
+
+@pytest.mark.parametrize("file", ["", "checkpoint.pt", "export", "export/compact.pt", "export/shrunk.pt", "onnx"])
+def test_every_form_of_a_model_gives_the_runs_figures(evaluated, file):
+    if file == "onnx":
+        pytest.importorskip("onnxscript")
+        file = Path("run/export/shrunk.onnx").rename("run/export/BEST.ONNX").relative_to("run")
+    assert_as_in_training(evaluated(Path("run", file), "--batch-size", 8))
+
+
+def test_a_moved_export_holds_no_path_and_asks_for_one(evaluated, refused):
+    Path("run/export").rename("release")
+    assert "photos" not in Path("release/model.json").read_text(encoding="utf-8")
+    assert "--root" in refused("evaluate", "release")
+    assert_as_in_training(evaluated("release", "--root", "photos"))
+    Path("release/compact.pt").rename("alone.pt")
+    assert "no model.json beside it" in refused("evaluate", "alone.pt")
+
+
+def test_other_images_are_matched_to_the_classes_by_name(evaluated, refused):
+    assert_as_in_training(evaluated("run", "--data", "photos/test"))
+    files = sorted(Path("photos/test").rglob("*.png"))
+    columns = {"image": [{"bytes": file.read_bytes()} for file in files], "label": [f.parent.name for f in files]}
+    pq.write_table(pa.table(columns), "test.PARQUET")
+    assert_as_in_training(evaluated("run", "--data", "test.PARQUET"))
+    for name in CLASSES:
+        shutil.copytree(f"photos/test/{name}", f"only{name}/{name.upper()}")
+    losses = [evaluated("run", "--data", f"only{name}")["loss"] for name in CLASSES]
+    assert np.mean(losses) == pytest.approx(evaluated("run")["loss"], rel=1e-5)
+    Path("photos/test/red").rename("photos/test/pink")
+    assert "'pink'" in refused("evaluate", "run", "--data", "photos/test")
+
+
+def test_data_without_a_test_set_is_held_out_as_in_training(evaluated):
+    folder, _ = train("model.name=mine:Net", "data=folder", "data.root=photos/train", "data.test_limit=7")
+    assert_as_in_training(evaluated(folder, "--run-code"), folder)
+    assert evaluated(folder, "--run-code", "--data", "photos/train")["images"] == 10
+
+
+def test_cifar_at_another_size_is_scaled_as_in_training_also_without_stored_steps(evaluated):
+    for number in range(20):
+        folder = Path("cifar", ("train", "test")[number // 10], f"class{number % 10}")
+        folder.mkdir(parents=True)
+        Image.fromarray(np.random.RandomState(number).randint(0, 256, (32, 32, 3), np.uint8)).save(folder / "0.png")
+    folder, _ = train("model.name=mine:Net", "data=cifar10", "data.root=cifar", "data.resize=16")
+    assert_as_in_training(evaluated(folder, "--run-code"), folder)
+    checkpoint = read_checkpoint(folder / "checkpoint.pt")
+    stored = checkpoint.pop("preprocessing")
+    save_checkpoint(folder, checkpoint)
+    preprocessing = load_trained(folder, run_code=True).preprocessing
+    assert vars(preprocessing) == stored
+    assert main(["export", str(folder), "-f", "state_dict", "--run-code"]) == 0
+    photo = Path("photos/test/red/0.png").resolve()
+    torch.testing.assert_close(run_readme(folder / "export", photo)[0], preprocessing([photo]))
+
+
+def test_what_the_first_release_stored_gives_its_figures(evaluated, capsys):
+    with zipfile.ZipFile(Path(__file__).parents[1] / "release_8f62922.zip") as archive:
+        archive.extractall("old")
+    (folder,) = Path("old/runs").glob("*erk*")
+    for model in (folder, folder / "export/state_dict.pt"):
+        assert_as_in_training(found := evaluated(model), folder)
+        assert found["generated_data"]
+    (folder / "export").rename("release")
+    assert main(["predict", "release", "photos/test/red/0.png"]) == 0
+    assert "fitted straight to 8 pixels" in capsys.readouterr().err
+
+
+def test_the_readme_prepares_the_pixels_that_training_saw():
+    data = load_dataset("folder", "photos", image_size=12)
+    mean, std = torch.tensor([data.mean, data.std]).view(2, 3, 1, 1)
+    seen = torch.nn.functional.interpolate((data.test.images[:1] / 255 - mean) / std, 8, mode="bilinear")
+    turned("photos/test/=blue/0.png", "turned.png")
+    torch.testing.assert_close(run_readme("run/export", Path("turned.png").resolve())[0], seen)
+
+
+def test_predict_reads_images_as_people_save_them(capsys):
+    Path("new/deep").mkdir(parents=True)
+    photo = Image.open(shutil.copy("photos/test/red/0.png", "new/plain.png"))
+    turned("new/plain.png", "new/deep/turned.PNG")
+    photo.convert("RGBA").save("new/alpha.TIFF")
+    photo.convert("L").save("new/grey.png")
+    photo.convert("L").convert("RGB").save("new/grey_rgb.bmp")
+    Image.fromarray(np.asarray(photo.convert("L")).astype(np.uint16) * 257).save("new/grey_16.png")
+    Path("new/cut.png").write_bytes(Path("new/plain.png").read_bytes()[:200])
+    for stray in ("notes.txt", ".DS_Store", "._plain.png", "Thumbs.db"):
+        Path("new", stray).write_text("not an image")
+
+    assert main(["predict", "run", "new", "--top", "9", "-o", "labels.csv", "--batch-size", "1"]) == 1
+    messages = capsys.readouterr().err
+    assert all(text in messages for text in ("cut.png is not a readable", "1 of 7", "Skipping 1 files"))
+    header, *rows = csv.reader(Path("labels.csv").read_text(encoding="utf-8").splitlines())
+    assert header[:5] == ["file", "label", "probability", "label_2", "probability_2"]
+    found = {Path(file).stem: cells for file, *cells in rows}
+    assert found["plain"] == found["turned"] == found["alpha"] != found["grey"]
+    assert found["grey"] == found["grey_rgb"] == found["grey_16"]
+    shares = run_readme("run/export", Path("new/plain.png").resolve())[1][0].softmax(1)[0].tolist()
+    expected = dict(zip(("'=blue", "green", "red"), shares, strict=True))
+    names, probabilities = found["plain"][::2], list(map(float, found["plain"][1::2]))
+    assert dict(zip(names, probabilities, strict=True)) == pytest.approx(expected, abs=1e-5)
+    assert probabilities == sorted(probabilities, reverse=True)
+
+    assert main(["predict", "run", "new/cut.png", "-o", "labels.csv"]) == 1
+    assert len(Path("labels.csv").read_text(encoding="utf-8").splitlines()) == 7
+
+
+def test_bad_input_gets_a_message(refused):
+    assert "does not exist" in refused("evaluate", "nowhere")
+    assert "Choose one of its runs: run" in refused("evaluate", ".")
+    assert "Give a run's folder" in refused("predict", "photos/test/red/0.png", "photos")
+    assert "holds no image" in refused("predict", "run", "run/export")
+    assert ".csv" in refused("predict", "run", "photos", "-o", "photos/test/red/0.png")
+    assert "maskconv predict" in refused("evaluate", "run", "--data", "photos/test/red")
+    Path("photos/test/red/0.png").write_bytes(b"cut")
+    assert "0.png is not a readable image" in refused("evaluate", "run")
+    torch.save({"weight": torch.zeros(2)}, "run/export/other.pt")
+    assert "does not fit resnet20" in refused("evaluate", "run/export/other.pt")
+    Path("run/export/model.json").write_text("{}")
+    assert "Export the run again" in refused("evaluate", "run/export")
+
+
+def test_stored_files_run_no_code_unasked(evaluated, refused):
+    folder, _ = train(
+        "model.name=mine.py:Net", "model.arguments.width=6", "data.name=mine:load", "mask.conv=mine:plain"
+    )
+    assert main(["export", str(folder), "-f", "state_dict", "--run-code"]) == 0
+    shutil.copy(folder / "config.yaml", "run")
+    Path("imported").unlink()
+    del sys.modules["mine"]
+    assert "--run-code" in refused("export", folder)
+    assert "--run-code" in refused("evaluate", "run")  # our network, and their data
+    for model in (folder, folder / "export"):
+        assert "--run-code" in refused("evaluate", model)
+        assert "--run-code" in refused("predict", model, "photos")
+    assert not Path("imported").exists()
+
+    for model in (folder, folder / "export"):
+        assert_as_in_training(evaluated(model, "--run-code"), folder)
+    assert "its own Dataset prepared" in refused("predict", folder, "photos", "--run-code")
+    images, (logits,) = run_readme(folder / "export")
+    torch.testing.assert_close(logits, load_trained(folder, run_code=True).model(images))
+
+
+def test_a_run_from_a_shrunk_model_exports_at_its_widths(evaluated):
+    example = torch.zeros(1, 3, 12, 12)
+    full = maskconv.prune(resolve("mine:Net")(3, 8), 0.5, budget="uniform", pattern="channel", example_input=example)
+    torch.save(maskconv.shrink(full, example).state_dict(), "small.pt")
+    own = "model.name=mine:Net", "model.arguments.width=8", "model.weights=small.pt"
+    folder, _ = train(*own, "data=folder", "data.root=photos", "mask=channel_50")
+    assert main(["export", str(folder), "--run-code", "-f", "state_dict", "-f", "compact"]) == 0
+    assert len(torch.load(folder / "export/state_dict.pt", weights_only=True)["0.weight"]) == 4
+    assert_as_in_training(evaluated(folder / "export/compact.pt", "--run-code"), folder)
+    images, logits = run_readme(folder / "export")
+    torch.testing.assert_close(logits, [open_classifier(folder, "cpu", run_code=True).run.model(images)] * 2)
+
+
+def test_a_convolution_that_is_not_the_stock_one_is_exported_only_whole(evaluated):
+    pytest.importorskip("onnxscript")
+    folder, _ = train("model.name=mine:Net", "data=folder", "data.root=photos", "mask.conv=mine:doubled", "audit=false")
+    assert main(["export", str(folder), "--run-code"]) == 0
+    assert list(json.loads((folder / "export/model.json").read_bytes())["files"]) == ["model.onnx"]
+    assert_as_in_training(evaluated(folder / "export"), folder)
