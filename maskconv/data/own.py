@@ -135,7 +135,8 @@ def load_own(
         mean, std = scale.statistics
         identity = refined(dataset.fingerprint, repr(scale.statistics).encode())
         dataset = replace(dataset, mean=mean, std=std, fingerprint=identity)
-    return replace(dataset, from_files=scale.is_pixels)
+    generated = getattr(_innermost(datasets[0]), "generated", False) is True
+    return replace(dataset, from_files=scale.is_pixels, generated=generated)
 
 
 def _call(target: str, root: str | None) -> Sequence[Any]:
