@@ -30,9 +30,9 @@ class FastBatchNorm2d(nn.BatchNorm2d):
             return tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {})
         if not self.training or is_compiling() or is_tracing():
             return super().forward(input)
-        if not (
-            can_normalise(self, input) and any(each.mask is not None and each.kernel != "dense" for each in self._after)
-        ):
+        # That layer may have been restored since.
+        is_sparse = (getattr(each, "mask", None) is not None and each.kernel != "dense" for each in self._after)
+        if not (can_normalise(self, input) and any(is_sparse)):
             return self._with_stock_kernel(input)
         return normalise(self, input)[0]
 

@@ -10,19 +10,22 @@ import random
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
 
 from maskconv.fusion.layers import holds_convolutions
-from maskconv.fusion.view import View, forward_reads
+from maskconv.fusion.view import View, compares_types, forward_reads
 from maskconv.fusion.watch import Attributes
 from maskconv.utils.calling import kept_random_state
 from maskconv.utils.errors import first_line
-from maskconv.utils.private import has_hooks, tree_flatten
+from maskconv.utils.private import has_hooks, tree_flatten, tree_leaves
 
 _CONSTANT = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device)
+_CODE = (FunctionType, BuiltinFunctionType, MethodType, partial, type)
+_STATELESS = ("torch.nn.", "maskconv.")  # whose modules leave no results in their attributes
 _KNOW_SYMBOLS = ("torch.fx.", "torch.overrides", "torch.nn.functional", "maskconv.fusion.")
 
 
@@ -30,10 +33,21 @@ class CannotFollow(Exception):
     pass
 
 
+def _decide(*_: object) -> NoReturn:
+    raise CannotFollow("it decides by a tensor or its size")
+
+
+class _Method(partial[Any]):
+    """A tensor's method, unless the value is no tensor and this is an attribute, as in `x.device.type == "cpu"`."""
+
+    __eq__ = __hash__ = __bool__ = _decide
+
+
 class Symbol(fx.Proxy):
     """A value in a `forward` that is being followed. Where a plain proxy would answer wrongly, it gives up."""
 
     tracer: "Capture"
+    __hash__ = _decide  # a set or a dict would not find it
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -49,7 +63,7 @@ class Symbol(fx.Proxy):
         if not hasattr(Tensor, name):
             raise CannotFollow(f"it reads .{name}, which a tensor lacks")
         if callable(getattr(Tensor, name)):
-            return lambda *args, **kwargs: self.tracer.create_proxy("call_method", name, (self, *args), kwargs)
+            return _Method(lambda *args, **kwargs: self.tracer.create_proxy("call_method", name, args, kwargs), self)
         return self.tracer.apply(getattr, self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -75,6 +89,7 @@ class Capture(fx.proxy.GraphAppendingTracer):
         self.attributes = Attributes()
         self.reasons: dict[nn.Module, str] = {}  # for the modules with convolutions inside that were not followed
         self._modes = _modes()
+        self._unseen: set[nn.Module] = set()  # those whose own code has run by this point of the graph
         self._lent: dict[int, tuple[Any, Any]] = {}  # copies of lists and dicts, each beside what it first held
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -103,6 +118,10 @@ class Capture(fx.proxy.GraphAppendingTracer):
                 self._lent = lent
         if any(isinstance(value, list | dict) for value in (*args, *kwargs.values())):
             raise CannotFollow("it hands a list or a dict to a module that could change it")
+        for each in module.modules():
+            self.attributes.watch_hooks(each)
+            if not type(each).__module__.startswith(_STATELESS):
+                self._unseen.add(each)
         return self.apply(module, *args, **kwargs)
 
     def _follow(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -124,7 +143,14 @@ class Capture(fx.proxy.GraphAppendingTracer):
         value = getattr(module, name)
         if isinstance(value, Tensor):
             return self.apply(partial(forward_reads, module, name))
-        return value if name == "_modules" or isinstance(value, nn.Module) else self._lend(value)
+        if name == "_modules" or isinstance(value, nn.Module):
+            return value
+        if compares_types(getattr(value, "__code__", None)):
+            raise CannotFollow("it compares types")
+        is_data = not (callable(value) or isinstance(value, bool | str))
+        if is_data and (module in self._unseen or any(map(has_hooks, module.modules()))):
+            raise CannotFollow(f"it reads {name}, which a hook or a submodule could set")
+        return self._lend(value)
 
     def _lend(self, value: Any) -> Any:
         """An attribute as the `forward` may have it. Nothing that it does to that reaches the model."""
@@ -135,6 +161,8 @@ class Capture(fx.proxy.GraphAppendingTracer):
         if type(value) in (tuple, torch.Size):
             return type(value)(map(self._lend, value))
         if isinstance(value, list | dict) and id(value) not in self._lent:
+            if not value or any(isinstance(leaf, Tensor) for leaf in tree_leaves(value)):
+                raise CannotFollow("it has a list or a dict that others could fill with results")
             self.attributes.watch_container(value)
             copy: Any = value.copy()
             for key in range(len(value)) if isinstance(value, list) else value:
@@ -142,7 +170,7 @@ class Capture(fx.proxy.GraphAppendingTracer):
             self._lent[id(value)] = copy, copy.copy()
         if id(value) in self._lent:
             return self._lent[id(value)][0]
-        if isinstance(value, _CONSTANT) or callable(value):
+        if isinstance(value, _CONSTANT + _CODE):
             return value
         raise CannotFollow(f"it uses a {type(value).__name__}, which could change unnoticed")
 
@@ -163,7 +191,7 @@ class Capture(fx.proxy.GraphAppendingTracer):
         return super().create_arg(value)
 
     def to_bool(self, value: fx.Proxy) -> bool:
-        raise CannotFollow("it decides by a tensor or its size")
+        _decide()
 
 
 def is_switch(argument: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from maskconv.fusion.stage import Stage, is_image, is_plain
+from maskconv.fusion.stage import Stage, is_image, is_plain, looks_last
 from maskconv.fusion.watch import Values
 from maskconv.kernels import Geometry
 from maskconv.kernels.buffers import Buffers
@@ -35,19 +35,22 @@ class Chain:
         inside = set(nodes)
         self._inputs = list({each: None for node in nodes for each in node.args if each not in inside})
         self._outputs = [node for node in nodes if not inside.issuperset(node.users)]
+        self._ends = [node for node in nodes if node in self._outputs or node.target.entry is node.target]
         self._modules = [each for node in nodes for each in (node.target.convolution, node.target.norm) if each]
         self._packed: tuple[list[Values], list[Folded], dict[object, list[Step] | None]] | None = None
 
-    def train(self, values: dict[fx.Node, Any]) -> None:
+    def train(self, values: dict[Any, Any]) -> None:
         again = None
         for node in self.nodes:
-            values[node], again = node.target(again, *(values[each] for each in node.args))
+            output, again = node.target(again, *(values[each] for each in node.args))
+            _hand_over(node, output, values)
+            del output
             if list(node.users) != [node.next] or node.next.args[0] is not node:
                 again = None
             for each in self._finished[node]:
                 del values[each]
 
-    def infer(self, values: dict[fx.Node, Any]) -> bool:
+    def infer(self, values: dict[Any, Any]) -> bool:
         """False, with nothing changed, where the stages must run as in training."""
         inputs = [values[node] for node in self._inputs]
         if not (is_foldable(self.nodes[0].target) and all(map(is_image, inputs))) or self._needs_gradients(inputs):
@@ -65,7 +68,8 @@ class Chain:
             node.target.kernel = convolution.kernel
             for each in finished:
                 del tensors[each]
-        values |= {node: node.target.arrange(tensors[node], values.get(node.args[0])) for node in self._outputs}
+        for node in self._ends:
+            _hand_over(node, tensors.get(node), values)
         for node in self.nodes:
             for each in self._finished[node]:
                 values.pop(each, None)
@@ -109,6 +113,14 @@ class Chain:
         return steps
 
 
+def _hand_over(node: Any, output: Any, values: dict[Any, Any]) -> None:
+    """Beside the nodes' results, `values` holds for each entry whether its input had the channels last."""
+    stage = node.target
+    if stage.entry is stage:
+        values[stage] = looks_last(values[node.args[0]])
+    values[node] = stage.arrange(output, values.get(stage.entry, False))
+
+
 def is_foldable(stage: Stage) -> bool:
     norm = stage.norm
     uses_the_batch = isinstance(norm, nn.BatchNorm2d) and (norm.training or norm.running_mean is None)
@@ -129,8 +141,15 @@ def _fold(stage: Stage) -> tuple[Values, Folded] | None:
     if norm is not None:
         scale = (variance.double() + norm.eps).rsqrt() * (1 if gain is None else gain)
         bias = (bias - mean) * scale + (0 if offset is None else offset)
-    padding = layer._reversed_padding_repeated_twice[::-2] if isinstance(layer.padding, str) else layer.padding
-    geometry = Geometry(tuple(layer.stride), tuple(padding), tuple(layer.dilation), False, (0, 0), layer.groups)
+    dilation = _pair(layer.dilation)
+    same = [spacing * (size // 2) for spacing, size in zip(dilation, weight.shape[2:], strict=True)]
+    padding = {"same": same, "valid": 0}[layer.padding] if isinstance(layer.padding, str) else layer.padding
+    geometry = Geometry(_pair(layer.stride), _pair(padding), dilation, False, (0, 0), layer.groups)
     kernel = getattr(layer, "kernel", "auto")
     folded = Folded(weight.detach(), mask, scale.float(), bias.float(), geometry, stage.bounds, kernel)
     return Values(weight, mask, vectors), folded
+
+
+def _pair(setting: Any) -> tuple[int, ...]:
+    """Only a layer's constructor makes pairs. `layer.stride = 1` leaves a number."""
+    return tuple(torch.tensor(setting, device="cpu").expand(2).tolist())

@@ -92,6 +92,11 @@ def passes_layout(node: fx.Node) -> bool:
     return _operation(node) in _PASS_LAYOUT
 
 
+def enlarges(node: fx.Node) -> bool:
+    """Its input may be a single pixel, on which stock layers lose the channels-last layout."""
+    return _operation(node) in (nn.Upsample, nn.ConvTranspose2d, F.interpolate, F.pad)
+
+
 def ends_layout(node: fx.Node) -> bool:
     """Whether the result is the same, in its layout too, whatever the input's."""
     kind, rest = _operation(node), node.args[1:]

@@ -107,9 +107,15 @@ def _choose_layouts(graph: fx.Graph) -> None:
             _is_stage(user) or layers.ends_layout(user) or (layers.passes_layout(user) and hidden[user])
             for user in node.users
         )
-    ours: set[fx.Node] = set()  # the tensors whose layout says nothing of the one that the unfused model gives them
+    # A hidden tensor's layout says nothing of the one that the unfused model gives it, so note what decides that.
+    deciders: dict[fx.Node, tuple[Stage | None, nn.Module | None]] = {}
     for node in graph.nodes:
         if isinstance(stage := node.target, Stage):
-            stage.is_hidden, stage.follows_input = hidden[node], node.args[0] not in ours
-        if hidden[node] and (_is_stage(node) or not ours.isdisjoint(node.all_input_nodes)):
-            ours.add(node)
+            stage.entry, layer = deciders.get(node.args[0], (stage, None))
+            stage.is_hidden, stage.last_layer = hidden[node], stage.convolution or layer
+            if stage.is_hidden:
+                deciders[node] = stage.entry, stage.last_layer
+        elif hidden[node] and any(each in deciders for each in node.all_input_nodes):
+            entries, sources = zip(*(deciders.get(each, (None, None)) for each in node.all_input_nodes), strict=True)
+            is_kept = len(set(entries)) == 1 and not layers.enlarges(node)
+            deciders[node] = entries[0] if is_kept else None, sources[0] if all(sources) else None

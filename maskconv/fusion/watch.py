@@ -50,12 +50,13 @@ class Values:
     """What a convolution's tensors hold.
 
     torch counts writes, but not those through `.data` or by a fused optimizer. So vectors are also compared whole,
-    and of each filter the smallest live weight and a pruned one, which an update, a scaling or a threshold changes.
+    and of each filter the largest weight, the smallest live one and a pruned one. An update, a scaling, a clipping or
+    a threshold changes one of these.
     """
 
     def __init__(self, weight: Tensor, mask: Tensor | None, vectors: list[Tensor]) -> None:
         sizes = (weight if mask is None else weight.where(mask, 0)).flatten(1).abs()
-        columns = torch.stack([sizes.where(sizes > 0, torch.inf).argmin(1), sizes.argmin(1)], 1)
+        columns = torch.stack([sizes.argmax(1), sizes.where(sizes > 0, torch.inf).argmin(1), sizes.argmin(1)], 1)
         flat = columns + sizes.shape[1] * torch.arange(len(sizes))[:, None]
         positions = torch.stack(torch.unravel_index(flat, weight.shape), -1)
         filters = [weight] if mask is None else [weight, mask]
@@ -67,7 +68,8 @@ class Values:
         self._stamps, self._contents = self._stamp(), self._read()
 
     def _stamp(self) -> list[Any]:
-        return [(each.data_ptr(), each.shape, each.is_inference() or write_count(each)) for each in self._tensors]
+        places = [(each.data_ptr(), each.shape, each.is_inference() or write_count(each)) for each in self._tensors]
+        return [self._tensors[0].stride(), *places]
 
     def _read(self) -> list[bytes]:
         return [each.tobytes() for each in (*self._vectors, *(memory.take(at) for memory, at in self._samples))]

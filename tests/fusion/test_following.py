@@ -41,7 +41,8 @@ def without_gradients(self, x):
 FORWARDS = {
     "decides by a tensor": lambda self, x: self.body(x) if x.sum() > 0 else -self.body(x),
     "sets the attribute calls": counts,
-    "changes a list": collects,
+    "has a list or a dict that others could fill": collects,
+    "changes a list": lambda self, x: self.sizes.append(2) or self.body(x) * len(self.sizes),
     "switches gradients": without_gradients,
     "has an autograd Function": lambda self, x: Reverse.apply(self.body(x)),
     "asks for the type": lambda self, x: self.body(x) * (2 if torch.is_tensor(x) else 1),
@@ -57,7 +58,7 @@ class Wrapper(nn.Module):
         super().__init__()
         self.body = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU())
         self.head = nn.Conv2d(4, 2, 1)
-        self.code, self.calls, self.seen = code, 0, []
+        self.code, self.calls, self.seen, self.sizes = code, 0, [], [1]
 
     def forward(self, x):
         return self.head(self.code(self, x))

@@ -16,6 +16,7 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import maskconv
+from maskconv.checks.twinning.fused import compare_fused
 from maskconv.kernels import batch_norm, sparse
 from maskconv.kernels.interface import UNBOUNDED
 
@@ -76,7 +77,7 @@ class Drawn(nn.Module):
 
     def __init__(self, steps, width, stride):
         super().__init__()
-        self.steps, self.stem = steps, nn.Conv2d(3, width, 3, stride, 1)
+        self.steps, self.stem = lambda: steps, nn.Conv2d(3, width, 3, stride, 1)
         self.convs, self.norms = nn.ModuleList(), nn.ModuleList()
         for step in steps:
             size, padding, dilation = step["filters"] or (1, 0, 1)
@@ -89,13 +90,13 @@ class Drawn(nn.Module):
 
     def train(self, mode=True):
         super().train(mode)
-        for step, norm in zip(self.steps, self.norms, strict=True):
+        for step, norm in zip(self.steps(), self.norms, strict=True):
             norm.train(mode and not step["keeps_statistics"])
         return self
 
     def forward(self, x):
         results = [self.stem(x)]
-        for step, conv, norm in zip(self.steps, self.convs, self.norms, strict=True):
+        for step, conv, norm in zip(self.steps(), self.convs, self.norms, strict=True):
             x, other = (results[step[key] % len(results)] for key in ("source", "other"))
             y = norm(conv(torch.cat([x, other], 1) if step["join"] == "cat" else x))
             if step["join"] == "add":
@@ -381,6 +382,11 @@ def test_the_twin_checks_the_fused_path(fault, monkeypatch):
         )
     report = maskconv.twin(stock, fast, [(x, torch.arange(4))])
     assert [finding.cause for finding in report.findings] == ["a fault in maskconv.fuse"] * bool(fault)
+
+
+def test_the_twin_does_not_blame_fusion_for_a_loss_that_is_not_finite():
+    fast, x = maskconv.Fused(block()), torch.randn(2, 3, 6, 6)
+    assert not list(compare_fused(fast, lambda net: net(x).sum() * torch.nan, 1e-4))
 
 
 def test_bad_input():

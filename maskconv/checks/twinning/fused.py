@@ -1,5 +1,6 @@
 """A fused model against its own layers. Hooks would undo the fusion, so only the whole step can be compared."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -21,7 +22,8 @@ def compare_fused(fast: Fused, run: Callable[[nn.Module], Tensor], tolerance: fl
     for (quantity, name), value in expected.items():
         error, noise = (float((other.get((quantity, name), 0) - value).norm()) for other in (found, nudged))
         size = float(value.norm())
-        if not error <= _MARGIN * noise + size * (_FLIPS if quantity == "gradient" else tolerance) + 1e-12:
+        allowed = _MARGIN * noise + size * (_FLIPS if quantity == "gradient" else tolerance) + 1e-12
+        if math.isfinite(allowed) and not error <= allowed:  # layers that overflow by themselves prove nothing
             detail = "differs between the fused model and its own layers"
             yield Finding(quantity, name, detail, error / size if size else None, "a fault in maskconv.fuse")
 
