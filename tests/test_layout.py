@@ -11,7 +11,7 @@ from maskconv.moved import MOVED
 
 PACKAGE = Path(__file__).parents[1] / "maskconv"
 LIBRARY = ["utils", "kernels", "conv", "masks", "surgery", "compression", "fusion", "checks"]
-APPLICATION = ["config", "machine", "data", "models", "runs", "training", "comparison", "export", "cli"]
+APPLICATION = ["config", "machine", "data", "models", "runs", "training", "comparison", "export", "evaluation", "cli"]
 ORDER = LIBRARY + APPLICATION
 
 

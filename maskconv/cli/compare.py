@@ -7,12 +7,12 @@ from pathlib import Path
 from maskconv.cli import FAILED_CHECK
 from maskconv.comparison import compare, find_results
 from maskconv.comparison.figures import write_figures
-from maskconv.comparison.model import printable
 from maskconv.comparison.page import as_html
 from maskconv.comparison.records import as_csv, as_json, as_junit
 from maskconv.comparison.text import as_latex, as_markdown
 from maskconv.utils.errors import UserError
 from maskconv.utils.files import write_text
+from maskconv.utils.text import printable
 
 _REPORTS = {"json": as_json, "md": as_markdown, "xml": as_junit, "csv": as_csv, "tex": as_latex, "html": as_html}
 _FIGURES_FOLDER = "comparison-figures"

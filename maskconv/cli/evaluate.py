@@ -6,9 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from maskconv.cli.options import add_model, count
-from maskconv.comparison.model import printable
 from maskconv.evaluation import evaluate, open_classifier
 from maskconv.training.reporting.console import show_log
+from maskconv.utils.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

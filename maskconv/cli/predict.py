@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from maskconv.cli.options import add_model, count
-from maskconv.comparison.model import printable
-from maskconv.comparison.records import _no_formula
 from maskconv.evaluation import Prediction, Unreadable, find_images, open_classifier, predict
 from maskconv.training.reporting.console import show_log
 from maskconv.utils.errors import UserError
 from maskconv.utils.files import atomic_path
+from maskconv.utils.text import no_formula, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +55,7 @@ def _writer(output: Path | None, top: int) -> Iterator[Callable[[Prediction], ob
         table = csv.writer(file, lineterminator="\n")
         ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]
         table.writerow(["file", *(column + rank for rank in ranks for column in ("label", "probability"))])
-        yield lambda prediction: table.writerow(_cells(prediction, _no_formula, ".6f"))
+        yield lambda prediction: table.writerow(_cells(prediction, no_formula, ".6f"))
 
 
 def _show(prediction: Prediction) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.ticker import MaxNLocator
 
-from maskconv.comparison.model import Row, Study, abbreviated, printable
+from maskconv.comparison.model import Row, Study, abbreviated
 from maskconv.comparison.series import Settings, frozen, masking_of, method_of
+from maskconv.utils.text import printable
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")

@@ -57,7 +57,9 @@ def diagnose_loss(
         map(masked.first.treatment.get, ("mask.transform", "mask.quadratic", "mask.teacher"))
     ):
         notes.append("The mask removes nothing, so the loss is noise or a fault of the implementation.")
-    else:
+    elif masked.first.treatment.get("mask.schedule", "fixed") == "fixed" and not any(
+        map(masked.first.treatment.get, ("mask.start", "mask.transform", "mask.quadratic"))
+    ):  # torch.nn.utils.prune does no more
         notes.append("To tell the cost of the mask from a fault of the implementation, add reference=true.")
     if empty := [name for name, density in masked.densities().items() if density == 0]:
         notes.append(f"The mask empties {count(len(empty), 'layer')}, first {empty[0]}. Try mask.budget=erk.")

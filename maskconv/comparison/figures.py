@@ -12,8 +12,9 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from maskconv.comparison.charts import Chart, choose_pens, plan_charts
-from maskconv.comparison.model import Study, printable
+from maskconv.comparison.model import Study
 from maskconv.utils.files import atomic_path
+from maskconv.utils.text import printable
 
 _OUR_FILES = re.compile(r"recipe\d+-[a-z_1]+\.(pdf|png)")
 _LONGEST_LABEL = 80

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from maskconv.checks import Verdict
 from maskconv.comparison.series import Series
-from maskconv.utils.text import duration, table
+from maskconv.utils.text import duration, printable, table
 
 Status = Literal["failed", "inconclusive", "passed", "not judged"]
 COLUMNS = ("run", "seeds", "top-1", "top-5", "difference", "sparsity", "time", "verdict")
@@ -121,11 +121,6 @@ class Comparison:
 
     def __str__(self) -> str:
         return "\n\n".join(map(str, self.studies))
-
-
-def printable(text: str) -> str:
-    """Escape what a terminal would obey, and XML would refuse."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def abbreviated(number: float) -> str:

@@ -3,14 +3,14 @@
 import csv
 import io
 import json
-import re
 import statistics
 from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
-from maskconv.comparison.model import Comparison, Row, printable
+from maskconv.comparison.model import Comparison, Row
 from maskconv.comparison.series import method_of
+from maskconv.utils.text import no_formula, printable
 
 FORMAT_VERSION = 1
 _FIGURES = ("top1", "top5", "validation_top1", "sparsity", "macs", "seconds")
@@ -60,7 +60,7 @@ def as_csv(comparison: Comparison) -> str:
 def _csv_line(title: str, row: Row) -> dict[str, Any]:
     series, run = row.series, row.series.first
     names = {"recipe": title, "run": row.label, "method": method_of(run)[0], "arm": run.arm}
-    line: dict[str, Any] = {key: _no_formula(name) for key, name in names.items()} | {"seeds": len(series.runs)}
+    line: dict[str, Any] = {key: no_formula(name) for key, name in names.items()} | {"seeds": len(series.runs)}
     for name in _FIGURES:
         values = series.measured(name)
         line[name] = statistics.fmean(values) if values else None
@@ -70,11 +70,6 @@ def _csv_line(title: str, row: Row) -> dict[str, Any]:
     line |= {"difference": row.difference, "difference_low": low, "difference_high": high}
     line |= {"verdict": None if row.verdict is None else row.verdict.outcome, "status": row.status}
     return {key: f"{value:.12g}" if isinstance(value, float) else value for key, value in line.items()}
-
-
-def _no_formula(text: str) -> str:
-    """A spreadsheet computes a cell that starts with one of these signs, and in many countries `;` starts a cell."""
-    return re.sub(r"""(^|;)(?=[ "]*[=+\-@])""", r"\1'", printable(text))
 
 
 def as_junit(comparison: Comparison) -> str:

@@ -3,7 +3,8 @@
 import re
 from typing import get_args
 
-from maskconv.comparison.model import Comparison, Status, printable
+from maskconv.comparison.model import Comparison, Status
+from maskconv.utils.text import printable
 
 _LATEX = str.maketrans(
     {letter: f"\\{letter}" for letter in "#$%&_{}"}
@@ -27,13 +28,14 @@ def as_markdown(comparison: Comparison) -> str:
 
 def as_latex(comparison: Comparison) -> str:
     """A table for each recipe, with the columns that a paper has."""
-    lines = [r"% Needs \usepackage{booktabs}."]
+    lines = [r"% Needs \usepackage{booktabs, graphicx}."]
     for study in comparison.studies:
         columns = [name for name in study.columns if name not in ("time", "verdict")]
         lines += [
             r"\begin{table}[htbp]",
             r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
             rf"\caption{{{_latex(study.title)}. Accuracies are in percent, as mean $\pm$ standard deviation.}}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",  # only a table that is too wide
             rf"\begin{{tabular}}{{l{'r' * (len(columns) - 1)}}}",
             r"\toprule",
             " & ".join(columns) + r" \\",
@@ -42,7 +44,7 @@ def as_latex(comparison: Comparison) -> str:
         for row in study.rows:
             label, *numbers = map(_latex, row.cells(columns))
             lines.append(" & ".join([label, *(number.replace("-", "$-$") for number in numbers)]) + r" \\")
-        lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
+        lines += [r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""]
     return "\n".join(lines)
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from maskconv.comparison.model import printable
 from maskconv.data.folders import image_files
 from maskconv.evaluation.classifier import Classifier
 from maskconv.utils.errors import UserError
 from maskconv.utils.files import StrPath
+from maskconv.utils.text import printable
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
-"""Durations and tables for the terminal."""
+"""Durations and tables for the terminal, and users' text kept harmless."""
 
+import re
 from collections.abc import Sequence
 
 
@@ -15,3 +16,13 @@ def table(rows: Sequence[Sequence[str]], sides: str) -> str:
     widths = [max(map(len, column)) for column in zip(*filter(None, rows), strict=True)]
     rule = ["-" * width for width in widths]
     return "\n".join("  ".join(map("{:{}{}}".format, row or rule, sides, widths)).rstrip() for row in rows)
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would obey, and XML would refuse."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def no_formula(text: str) -> str:
+    """A spreadsheet computes a cell that starts with one of these signs, and in many countries `;` starts a cell."""
+    return re.sub(r"""(^|;)(?=[ "]*[=+\-@])""", r"\1'", printable(text))

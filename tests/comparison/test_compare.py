@@ -449,3 +449,8 @@ def test_a_bad_own_result_is_refused_and_not_written(tmp_path, changes, message)
     with pytest.raises((TypeError, ValueError), match=message):
         own_result(tmp_path, **changes)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_third_arm_is_not_advised_for_a_mask_that_it_cannot_follow():
+    gradual = [replace(run, treatment=run.treatment | {"mask.schedule": "gradual"}) for run in BAD]
+    assert "reference=true" not in words(compare([*gradual, *STOCK]))
