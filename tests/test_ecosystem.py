@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, load_model, save_file, save_model
 from torch import nn
 from torch.ao import quantization
+from torch.ao.quantization.quantize_fx import prepare_fx
 from torch.func import functional_call, grad, jvp, vmap
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
@@ -354,6 +355,27 @@ def test_quantising_equals_stock_and_keeps_the_zeros(training, input):
         integers = results[0].get_submodule(name).weight().int_repr()
         assert integers[mask].any()
         assert not integers[~mask].any()
+
+
+@quietly
+@pytest.mark.parametrize(
+    "which", [None, {nn.Linear}, {"2"}, {nn.Linear: quantization.default_dynamic_qconfig, "2": None}]
+)
+def test_dynamic_quantising_equals_stock(which):
+    model, stock = prune_beside_stock(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4)), linear=True)
+    ours, theirs = (quantization.quantize_dynamic(each, which) for each in (model, stock))
+    assert [type(layer) for layer in maskconv.restore(ours)] == [type(layer) for layer in theirs]
+    assert torch.equal(ours(x := torch.randn(3, 8)), theirs(x))
+    assert not hasattr(model[0], "qconfig")
+
+
+@quietly
+@pytest.mark.parametrize("layer", [lambda: nn.Conv2d(2, 4, 3), lambda: nn.Linear(4, 4)])
+def test_fx_quantising_points_to_restore(layer):
+    model, example = maskconv.prune(nn.Sequential(layer()).eval(), 0.5, linear=True), (torch.randn(1, 2, 4, 4),)
+    with pytest.raises(TypeError, match="restore"):
+        prepare_fx(model, quantization.get_default_qconfig_mapping(), example)
+    prepare_fx(maskconv.restore(model), quantization.get_default_qconfig_mapping(), example)
 
 
 @quietly

@@ -59,20 +59,20 @@ class MaskedLayer(nn.Module):
         if "mask" not in self._buffers:  # still under construction
             return stored
         if torch.compiler.is_dynamo_compiling():
-            return self._weight_in_use(stored)
+            used = self._weight_in_use(stored)
+            return stored if used is stored else WeightInUse.of(self, used, used, stored)
         reader = reader_at(sys._getframe(1))
         if reader is Reader.FOLDING:
             self._prepare_for_folding()
         if reader in (Reader.FOLDING, Reader.LIBRARY):
             return stored
-        is_parameter = isinstance(stored, nn.Parameter) and is_eager(stored)
         # A guard would hide the faults of the user's own convolution.
-        can_guard = is_parameter and self.own_conv is None
+        can_guard = isinstance(stored, nn.Parameter) and is_eager(stored) and self.own_conv is None
         if reader is not Reader.OTHER and (used := self._weight_in_use(stored)) is not stored:
             # A method may want the Parameter for other ends, and gets it if that comes to the same.
             is_same = reader is Reader.METHOD and can_guard and self.gradient_rule is None and used.equal(stored)
             if not is_same:
-                return WeightInUse.of(used, stored) if is_parameter else used
+                return WeightInUse.of(self, used, used, stored) if is_eager(stored) else used
         if can_guard and self.mask is not None:
             guard_gradient(self, stored)
         return stored

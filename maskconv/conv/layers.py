@@ -9,6 +9,7 @@ import torch
 import torch.fx
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from maskconv.conv.base import MaskedLayer, weight_for_autograd
 from maskconv.conv.functional import convolve
@@ -16,6 +17,13 @@ from maskconv.conv.reading import without_proxy
 from maskconv.utils.private import _ConvNd, _ConvTransposeNd
 
 torch.fx.wrap("convolve")  # a leaf for symbolic tracing, which cannot follow the checks of shapes
+
+
+def _refuse_quantising(input: Proxy) -> None:
+    if type(input.tracer).__name__ == "QuantizationTracer":
+        raise TypeError(
+            "FX quantisation would leave masked layers in floating point. Call maskconv.restore(model) first."
+        )
 
 
 class _MaskedConvNd(MaskedLayer, _ConvNd):
@@ -39,6 +47,8 @@ class _MaskedConvNd(MaskedLayer, _ConvNd):
         return self._conv_forward(input, self._weight_to_mask, self.bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None, output_padding: Any = None) -> Tensor:
+        if isinstance(input, Proxy):
+            _refuse_quantising(input)
         padding: Any = self.padding
         if self.padding_mode != "zeros":
             input, padding = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode), 0
@@ -98,4 +108,6 @@ class MaskedLinear(MaskedLayer, nn.Linear):
     """An `nn.Linear` that computes with `where(mask, weight, 0)`."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy):
+            _refuse_quantising(input)
         return F.linear(input, weight_for_autograd(self, self._weight_to_mask), self.bias)

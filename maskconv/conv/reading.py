@@ -6,6 +6,7 @@ write `layer.weight`, so only the call stack tells them apart. The ordinary laye
 
 import enum
 import functools
+import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
@@ -17,12 +18,17 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from maskconv.conv.mask import apply_mask
 from maskconv.utils.calling import tensors_in
-from maskconv.utils.private import tree_map_only, write_count
+from maskconv.utils.private import constant_when_compiled, tree_leaves, tree_map_only, write_count
 
 P = ParamSpec("P")
 R = TypeVar("R")
 # Beside the in-place operations, these concern the Parameter and not the values in use.
-_ON_THE_PARAMETER = ("grad", "__set__", "__setitem__", "register_hook", "register_post_accumulate_grad_hook")
+_ON_THE_PARAMETER = ("grad", "register_hook", "register_post_accumulate_grad_hook")
+_WRITES = ("__set__", "__setitem__")
+_VIEWS = (
+    *("data", "detach", "__getitem__", "select", "narrow", "diagonal", "view", "view_as", "reshape", "flatten"),
+    *("squeeze", "unsqueeze", "T", "t", "transpose", "permute"),
+)
 _guards = WeakTensorKeyDictionary()
 
 
@@ -74,32 +80,75 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
 
 
 class WeightInUse(Tensor):
-    """Computes as `used`. Writes go to `stored`, so that a `forward` can still constrain its weights in place."""
+    """Computes as `used`. Writes go to `stored`, so that a `forward` can still constrain its weights in place.
 
+    Both are the same view of the layer's weight, of which `whole` has all values in use. The compiler traces this code.
+    """
+
+    layer: Any
+    whole: Tensor
     used: Tensor
     stored: Tensor
+    is_data: bool
 
     @staticmethod
-    def of(used: Tensor, stored: Tensor) -> Tensor:
-        weight = used.as_subclass(WeightInUse)
-        weight.used, weight.stored = used, stored
+    def of(layer: nn.Module, whole: Tensor, used: Tensor, stored: Tensor, is_data: bool = False) -> Tensor:
+        # Compiled, `weight[i] = x` goes past `__torch_function__` to the tensor underneath.
+        is_for_writing = is_data or (layer.training and not torch.is_grad_enabled())
+        underneath = stored if torch.compiler.is_dynamo_compiling() and is_for_writing else used
+        weight = underneath.view_as(used).as_subclass(WeightInUse)
+        weight.layer, weight.whole, weight.used, weight.stored, weight.is_data = layer, whole, used, stored, is_data
         return weight
 
     @classmethod
-    @uncompiled
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        name = function.__self__.__name__ if name == "__get__" else name
-        first: Any = next(iter(args or kwargs.values()), None)  # `nn.init` passes it by keyword
-        if isinstance(first, WeightInUse) and name in ("data", "detach"):
-            return cls.of(first.used.detach(), function(first.stored))
-        is_in_place = name.endswith("_") and not name.endswith("__")
-        target = first if is_in_place or name in _ON_THE_PARAMETER else kwargs.get("out")
-        args, kwargs = tree_map_only(cls, lambda each: each.stored if each is target else each.used, (args, kwargs))
-        return function(*args, **kwargs)
+        kwargs, name = kwargs or {}, _name_of(function)
+        first = args[0] if args else kwargs.get("tensor")  # `nn.init` passes it by keyword
+        if name == "data" and isinstance(first, WeightInUse) and first.layer.weight_transform is not None:
+            return first.stored.data  # or `weight.data = weight.data.clamp(-1, 1)` would store the transformed values
+        writes = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+        targets = tree_leaves(first if writes or name in _ON_THE_PARAMETER else kwargs.get("out"))
+        if function is torch.autograd.grad or function is torch.autograd.backward or _called_by_an_optimizer():
+            targets = tree_leaves((args, kwargs))
+        elif writes and isinstance(first, WeightInUse):  # `weight[0] *= 2` ends by assigning the weight to itself
+            targets += [each for each in args[1:] if isinstance(each, WeightInUse) and each.layer is first.layer]
+
+        def plain(each: Any) -> Any:
+            return each.stored if any(each is target for target in targets) else each.used
+
+        args, kwargs = tree_map_only(cls, plain, (args, kwargs))
+        result: Any = _assign(function, *args) if name == "__set__" else function(*args, **kwargs)
+        if name in _VIEWS and isinstance(first, WeightInUse):
+            stored = function(first.stored, *args[1:], **kwargs)
+            return cls.of(first.layer, first.whole, result, stored, first.is_data or name == "data")
+        for target in targets if writes or "out" in kwargs else ():
+            if isinstance(target, WeightInUse):
+                with torch.no_grad():
+                    target.whole.data.copy_(target.layer._weight_in_use(target.layer._stored_weight()))
+                if result is target.stored:  # as in `weight.mul_(2).add_(1)`
+                    result = target
+        return result
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.used.detach().clone()
+
+
+@constant_when_compiled
+def _name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "")
+    return str(function.__self__.__name__ if name == "__get__" else name)
+
+
+@uncompiled
+def _assign(setter: Callable[[Tensor, Any], None], tensor: Tensor, value: Any) -> None:
+    setter(tensor, value)
+
+
+def _called_by_an_optimizer() -> bool:
+    """One that a `forward` has built holds a `WeightInUse`."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith("torch.optim.")
 
 
 def without_proxy(weight: Tensor) -> Tensor:

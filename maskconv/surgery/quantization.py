@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import sys
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,9 +10,9 @@ from torch import Tensor, nn
 from maskconv.conv import MaskedLayer
 from maskconv.conv.batch_norm import FastBatchNorm2d
 from maskconv.conv.mask import apply_mask
-from maskconv.surgery.classes import MASKED_CLASSES, own_conv_class
+from maskconv.surgery.classes import MASKED_CLASSES, own_conv_class, stock_class
 from maskconv.surgery.convert import restore
-from maskconv.utils.private import _ConvNd, quantization_tables
+from maskconv.utils.private import _ConvNd, qconfig_lookup, quantization_tables
 
 
 def register_for_quantization() -> None:
@@ -19,12 +20,26 @@ def register_for_quantization() -> None:
     ours: dict[type, list[type]] = {nn.BatchNorm2d: [FastBatchNorm2d]}
     for stock, masked in MASKED_CLASSES.items():
         ours[stock] = [masked, own_conv_class(masked)] if issubclass(stock, _ConvNd) else [masked]  # type: ignore[arg-type]
-    for_inference, for_training, fusers = quantization_tables()
-    for table, swap in ((for_inference, _Swap), (for_training, _SwapForTraining)):
+    static, dynamic, for_training, fusers = quantization_tables()
+    for table, swap in ((static, _Swap), (dynamic, _Swap), (for_training, _SwapForTraining)):
         table |= {cls: swap(table[stock]) for stock in ours.keys() & table.keys() for cls in ours[stock]}
     for chain, fuser in list(fusers.items()):
         for classes in itertools.product(*([stock, *ours.get(stock, ())] for stock in chain)):
             fusers.setdefault(classes, _Fuser(fuser))
+    MaskedLayer.qconfig = _SettingsOfStock()  # type: ignore[attr-defined]
+
+
+class _SettingsOfStock:
+    """The `qconfig` of a masked layer that has none: what was asked for its stock class, as in `{nn.Linear}`."""
+
+    def __get__(self, layer: nn.Module | None, owner: type[nn.Module]) -> Any:
+        if layer is None:
+            return self
+        settings, name = qconfig_lookup(sys._getframe(1))
+        for key in (name, owner, stock_class(owner)):
+            if key in settings:
+                return settings[key]
+        raise AttributeError("qconfig")
 
 
 class _Swap:

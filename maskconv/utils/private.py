@@ -1,6 +1,7 @@
 """The way to torch's private modules and to what the kernels ask of them, as any release may rename these."""
 
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -117,6 +118,12 @@ def has_hooks(module: nn.Module) -> bool:
     return any(hooks_of(module)) or any(_GLOBAL_HOOKS)
 
 
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the seconds that it takes to import the compiler."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def compiler_failure() -> type[Exception]:
     """The base of `torch.compile`'s errors, which takes seconds to import."""
     from torch._dynamo.exc import ShortenTraceback
@@ -124,11 +131,20 @@ def compiler_failure() -> type[Exception]:
     return ShortenTraceback
 
 
-def quantization_tables() -> tuple[dict[Any, Any], dict[Any, Any], dict[Any, Any]]:
-    """The classes that `convert` and `prepare_qat` swap in, and what `fuse_modules` calls. Empty once they are gone."""
+def quantization_tables() -> tuple[dict[Any, Any], ...]:
+    """What `convert`, `quantize_dynamic` and `prepare_qat` swap in, and `fuse_modules` calls. Empty once it is gone."""
     try:
-        from torch.ao.quantization import DEFAULT_QAT_MODULE_MAPPINGS, DEFAULT_STATIC_QUANT_MODULE_MAPPINGS
+        from torch.ao.quantization import DEFAULT_DYNAMIC_QUANT_MODULE_MAPPINGS as DYNAMIC
+        from torch.ao.quantization import DEFAULT_QAT_MODULE_MAPPINGS as TRAINING
+        from torch.ao.quantization import DEFAULT_STATIC_QUANT_MODULE_MAPPINGS as STATIC
         from torch.ao.quantization.fuser_method_mappings import _DEFAULT_OP_LIST_TO_FUSER_METHOD
     except ImportError:
-        return {}, {}, {}
-    return DEFAULT_STATIC_QUANT_MODULE_MAPPINGS, DEFAULT_QAT_MODULE_MAPPINGS, _DEFAULT_OP_LIST_TO_FUSER_METHOD
+        return {}, {}, {}, {}
+    return STATIC, DYNAMIC, TRAINING, _DEFAULT_OP_LIST_TO_FUSER_METHOD
+
+
+def qconfig_lookup(frame: FrameType) -> tuple[dict[Any, Any], str]:
+    """If `frame` is handing out quantisation settings: those by class and by name, and the present module's name."""
+    if frame.f_code.co_name != "_propagate_qconfig_helper":
+        return {}, ""
+    return frame.f_locals["qconfig_dict"], frame.f_locals["prefix"]

@@ -45,6 +45,50 @@ class Constrained(Autoencoder):
         return super().forward(x.to(self.conv.weight.dtype))
 
 
+class Clamped(Autoencoder):
+    def forward(self, x):
+        weight = self.conv.weight
+        weight.data.clamp_(max=0.1)
+        with torch.no_grad():
+            weight.mul_(2).clamp_(min=-0.05)
+            weight[0].mul_(0.5)
+        return F.conv2d(x, weight) + self.conv(x)
+
+
+class WrittenThroughViews(Autoencoder):
+    def forward(self, x):
+        weight = self.conv.weight
+        weight.data.view(-1)[:20] *= 3
+        weight.data[1].zero_()
+        torch._foreach_mul_([weight.data], 2)
+        return F.conv2d(x, weight) + self.conv(x)
+
+
+class Assigning(Autoencoder):
+    def forward(self, x):
+        self.conv.weight.data[0] = 0
+        self.conv.weight.data.view(-1)[30:50] *= 3
+        with torch.no_grad():
+            self.conv.weight[2, 1] = 0
+        return super().forward(x)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None, gradient * ctx.saved_tensors[0]
+
+
+class WithFunction(Autoencoder):
+    def forward(self, x):
+        return Product.apply(x.mean(), self.conv.weight)
+
+
 class MaxNorm(nn.Conv2d):
     def forward(self, x):
         self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.3)
@@ -56,6 +100,8 @@ MODELS = {
     "autoencoder": (Autoencoder, IMAGES),
     "checkpointed": (Checkpointed, IMAGES),
     "constrained": (Constrained, IMAGES),
+    "clamped": (Clamped, IMAGES),
+    "views": (WrittenThroughViews, IMAGES),
     "max norm": (lambda: MaxNorm(3, 4, 3), IMAGES),
     "swin": (lambda: SwinTransformer([2, 2], 8, [2], [2], [2, 2], num_classes=4, stochastic_depth_prob=0), IMAGES),
     "attention": (lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True), (2, 5, 8)),
@@ -105,6 +151,52 @@ def test_the_rule_holds_in_a_method_that_is_called_by_itself():
 def test_the_rule_holds_in_a_graph(trace):
     x = torch.randn(IMAGES)
     assert_same(*pair(Autoencoder()), lambda model: trace(model)(x), lambda stock: stock(x))
+
+
+@pytest.mark.parametrize(
+    ("build", "whole"),
+    [(Clamped, True), (Assigning, True), (WithFunction, True), (Constrained, False), (MODELS["max norm"][0], False)],
+)
+def test_a_compiled_forward_writes_to_the_parameter(build, whole):
+    torch.compiler.reset()
+    (model, stock), x = pair(build()), torch.randn(IMAGES)
+    assert_same(model, stock, lambda each: torch.compile(each, backend="aot_eager", fullgraph=whole)(x), lambda s: s(x))
+    assert_close(maskconv.restore(model).state_dict(), stock.state_dict())
+
+
+def test_a_forward_that_constrains_a_transformed_layer_keeps_its_real_valued_weights():
+    class Clipping(Autoencoder):
+        def forward(self, x):
+            self.conv.weight.data = self.conv.weight.data.clamp(-0.1, 0.1)
+            with torch.no_grad():
+                self.conv.weight[0] *= 2
+
+    model, stock = pair(Clipping(), weight_transform=maskconv.BinaryConnect())
+    model(None), stock(None)
+    assert_close(model.conv.weight * model.conv.mask, stock.conv.weight)
+
+
+def test_a_forward_writes_to_the_weight_that_functional_call_gives_it():
+    (model, stock), x = pair(Clamped()), torch.randn(IMAGES)
+    given = [{"conv.weight": each.conv.weight.detach().clone()} for each in (model, stock)]
+    assert_close(
+        *(torch.func.functional_call(each, weights, x) for each, weights in zip((model, stock), given, strict=True))
+    )
+    assert_close(given[0]["conv.weight"] * model.conv.mask, given[1]["conv.weight"])
+
+
+def test_a_forward_may_differentiate_by_the_weight_and_optimise_it():
+    class Adapting(Autoencoder):
+        def forward(self, x):
+            optimizer = torch.optim.SGD([self.conv.weight], 0.1, weight_decay=0.5)
+            (self.conv.weight.grad,) = torch.autograd.grad(self.conv(x).square().mean(), self.conv.weight)
+            optimizer.step()
+
+    model, x = maskconv.prune(Adapting(), 0.5, weight_transform=maskconv.BinaryConnect()), torch.randn(IMAGES)
+    weight = model.conv.weight
+    expected = 0.95 * weight - 0.1 * torch.autograd.grad(model.conv(x).square().mean(), weight)[0]
+    model(x)
+    assert_close(weight, expected)
 
 
 def test_a_forward_may_hand_the_weight_to_a_compiled_function():
