@@ -47,7 +47,12 @@ def load_weights(model: nn.Module, name: str, weights: str) -> None:
             for key, value in stored.items()
             if key in own and value.shape != own[key].shape
         ],
-        "not finite": [key for key, value in stored.items() if not value.isfinite().all()],
+        # A buffer may hold infinities by design, as an attention mask does.
+        "not finite": [
+            key
+            for key, value in stored.items()
+            if not value.isfinite().all() and not (key in own and value.equal(own[key]))
+        ],
     }
     if any(problems.values()):
         details = "; ".join(f"{len(keys)} {kind} (first: {keys[0]})" for kind, keys in problems.items() if keys)

@@ -135,6 +135,11 @@ def _check_fit(model: nn.Module, config: Config, classes: int, side: int) -> Non
     try:
         logits = model.eval()(images)
     except (RuntimeError, AssertionError) as error:  # vision transformers assert their size
+        if _takes_grey(model, images):
+            raise UserError(
+                f"model.name={name} takes images of one channel, but a run gives three: a grey image becomes three "
+                "equal ones. Begin its forward with `x = x[:, :1]`, or give its first layer three input channels."
+            ) from error
         raise UserError(
             f"{name} cannot take images of data.{key}={side} pixels: {first_line(error)}\n"
             "Set data.resize to a size that suits it (224 for most ImageNet networks), or choose another model."
@@ -143,6 +148,14 @@ def _check_fit(model: nn.Module, config: Config, classes: int, side: int) -> Non
     if not list(model.parameters()):
         raise UserError(f"model.name={name} has no parameters. Keep layers in nn.ModuleList, not in a plain list.")
     model.train()
+
+
+def _takes_grey(model: nn.Module, images: Tensor) -> bool:
+    try:
+        model(images[:, :1].contiguous())
+    except Exception:  # the error with three channels is the one to report
+        return False
+    return True
 
 
 def _masked_learner(model: nn.Module, run: Run, session: Session) -> Learner:

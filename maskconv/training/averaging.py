@@ -1,6 +1,6 @@
 """A moving average of a model's weights."""
 
-from itertools import chain
+from itertools import chain, compress
 
 import torch
 from torch import Tensor, nn
@@ -18,16 +18,18 @@ class Average:
         self.model = copy_model(trained).requires_grad_(False)
         if masked_layers(trained):
             follow_masks(self.model, trained)
+        # Counters are copied, and so is a buffer with infinities, such as an attention mask: its average is NaN.
+        self._averaged = [each.is_floating_point() and bool(each.isfinite().all()) for each in _tensors(trained)]
 
     @torch.no_grad()
     def update(self, step: int) -> None:
         """Take in the weights after `step`. The decay starts low, or a short run would keep its starting weights."""
         pairs = list(zip(_tensors(self.model), _tensors(self._trained), strict=True))
-        averages, values = zip(*(pair for pair in pairs if pair[0].is_floating_point()), strict=True)
+        averages, values = zip(*compress(pairs, self._averaged), strict=True)
         get_ema_multi_avg_fn(min(self._decay, (1 + step) / (10 + step)))(list(averages), list(values), None)
-        for counter, value in pairs:
-            if not counter.is_floating_point():
-                counter.copy_(value)
+        for (copy, value), averaged in zip(pairs, self._averaged, strict=True):
+            if not averaged:
+                copy.copy_(value)
 
 
 def _tensors(model: nn.Module) -> list[Tensor]:

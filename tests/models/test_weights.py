@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import maskconv
 from maskconv.models import build_model, resolve_weights
+from maskconv.models.weights import load_weights
 from maskconv.utils.errors import UserError
 
 
@@ -108,6 +109,15 @@ def test_any_other_mismatch_is_named(state, path, change, message):
     torch.save(change(state), path)
     with pytest.raises(UserError, match=message):
         build_model("resnet20", 10, weights=path)
+
+
+def test_infinities_that_the_model_is_built_with_are_no_damage(path):
+    stored, model = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    for each in (stored, model):
+        each.register_buffer("attention", torch.tensor([0, -torch.inf]))
+    torch.save(stored.state_dict(), path)
+    load_weights(model, "mine:Net", path)
+    assert_close(model.state_dict(), stored.state_dict())
 
 
 @pytest.mark.parametrize("save", [torch.save, save_file])

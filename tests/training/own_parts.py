@@ -104,6 +104,10 @@ class Broken(Net):
         raise RuntimeError("my own mistake")
 
 
+def grey(num_classes):
+    return nn.Sequential(nn.Conv2d(1, num_classes, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
 class Viewing(nn.Module):
     def __init__(self, num_classes):
         super().__init__()

@@ -17,6 +17,7 @@ from maskconv.machine.world import World
 from maskconv.models import build_model
 from maskconv.runs.identity import plan_runs
 from maskconv.training.arms import Learner, build_learner
+from maskconv.training.averaging import Average
 from maskconv.training.engine import Engine
 from maskconv.training.experiment import open_session, train_arms
 from maskconv.training.optimizers import build_optimizer, learning_rate
@@ -194,3 +195,13 @@ def test_a_masked_run_on_a_cpu_is_fused(configure, monkeypatch, overrides, is_fu
     engine.train_step(session.batches.train(0, 0), 0)
     engine.evaluate(session.batches.test())
     assert set(ran) == ({False, True} if is_fused else set())
+
+
+def test_an_average_keeps_a_buffer_of_infinities():
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("attention", torch.tensor([0, -torch.inf]))
+    average, before = Average(model, 0.9), model.weight.detach().clone()
+    model.weight.detach().add_(1)
+    average.update(1000)
+    assert torch.equal(average.model.attention, model.attention)
+    torch.testing.assert_close(average.model.weight, before + 0.1)

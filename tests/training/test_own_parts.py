@@ -235,6 +235,7 @@ def failure(arguments, capsys):
         ("model.name=mine:not_a_module", "must return a torch.nn.Module, not int"),
         ("model.name=mine:fixed_head", "in 10 classes, not torch.float32 of shape (2, 7)"),
         ("model.name=mine:Auxiliary", "not tuple"),
+        ("model.name=mine:grey", "takes images of one channel, but a run gives three"),
         ("mask.conv=mine:score", "does not take an input and a weight"),
         ("mask.conv=mine:flat_conv audit=false", "must return a 4D tensor"),
         ("mask.score=mine:linear mask.start=0.5", "mask.score=mine:linear"),
