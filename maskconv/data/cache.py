@@ -10,10 +10,10 @@ from pathlib import Path
 
 import filelock
 import platformdirs
-import torch
 
 from maskconv.data.dataset import Dataset, Split, fingerprint
 from maskconv.utils.files import StrPath, save_tensors
+from maskconv.utils.tensor_files import read_own_file
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ def signature_of(files: Sequence[StrPath], selection: bytes = b"") -> str:
 
 def _read(path: Path, signature: str, report: bool) -> Dataset | None:
     try:
-        stored = torch.load(path, weights_only=True)
+        stored = read_own_file(path)
         contents = stored["dataset"]
         dataset = Dataset(**contents | {"train": Split(**contents["train"]), "test": Split(**contents["test"])})
         if stored["signature"] != signature:

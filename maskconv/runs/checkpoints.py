@@ -5,12 +5,11 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from maskconv.data import Dataset
 from maskconv.runs.identity import Run
 from maskconv.utils.errors import UserError
 from maskconv.utils.files import save_tensors
+from maskconv.utils.tensor_files import read_own_file
 
 FORMAT_VERSION = 1
 CHECKPOINT_FILE = "checkpoint.pt"
@@ -57,10 +56,10 @@ def save_checkpoint(folder: Path, contents: dict[str, Any]) -> None:
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     try:
+        contents = read_own_file(path)
         with zipfile.ZipFile(path) as archive:  # torch writes checksums, but does not check them
             if archive.testzip() is not None:
                 raise zipfile.BadZipFile("A checksum is wrong.")
-        contents = torch.load(path, map_location="cpu", weights_only=True)
         version = contents["format_version"]
     except PermissionError:
         raise

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from maskconv.utils.pickles import NewerProtocol, load_passing_over_objects
@@ -46,6 +47,15 @@ def read_tensor_file(path: Path) -> Any:
         return contents
     except Exception as error:  # a damaged file fails in a different way in each reader
         raise ValueError(f"{path} {_explain(error)}") from error
+
+
+def read_own_file(path: Path) -> Any:
+    """What `torch.save` wrote for us, on the CPU and within the same limit of size. The caller explains any error."""
+    with zipfile.ZipFile(path) as archive:
+        _check_size(path, sum(member.file_size for member in archive.infolist()))
+    contents = torch.load(path, map_location="cpu", weights_only=True)
+    _check_size(path, _dense_size(contents, {}))
+    return contents
 
 
 def holds_objects(name: str | None) -> str:

@@ -27,6 +27,14 @@ def test_a_damaged_cache_is_rebuilt(cifar10, archive, cache, caplog, damage):
     assert caplog.text.count("is damaged") == 1
 
 
+def test_a_cache_that_claims_huge_tensors_is_rebuilt(cifar10, archive, cache, caplog):
+    load_dataset("cifar10", archive)
+    (path,) = cache.glob("*.pt")
+    torch.save(torch.load(path, weights_only=True) | {"extra": torch.zeros(1).expand(2**40)}, path)
+    cifar10.assert_is(load_dataset("cifar10", archive))
+    assert "is damaged" in caplog.text
+
+
 def test_a_full_disk_warns_and_leaves_no_part(cifar10, archive, cache, caplog, monkeypatch):
     def save(contents, file):
         file.write(b"half")

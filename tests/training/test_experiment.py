@@ -6,6 +6,7 @@ import math
 import os
 import signal
 import threading
+import time
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -307,6 +308,49 @@ def test_a_compiler_that_fails_is_named(configure, monkeypatch):
         train_arms(configure("mask=stock", "compile=true"))
 
 
+def test_a_short_gradual_run_of_the_first_release_is_reused_with_a_warning(configure, capsys):
+    config = configure("mask=gradual_90", "baseline=false", "epochs=1")
+    with mock.patch("maskconv.masks.schedules.pruning.default_interval", return_value=100):
+        old = train_arms(config)
+    assert curve(*train_arms(config)) == curve(*old)
+    assert "add mask.every=1." in capsys.readouterr().err
+    for _ in range(2):
+        train_arms(replace(config, seeds=[1]))
+    assert "mask.every" not in capsys.readouterr().err
+
+
+def test_a_run_saves_itself_before_a_limit_on_cpu_time_kills_it(configure, capsys):
+    resource = pytest.importorskip("resource")
+    config = configure("mask=stock")
+
+    def spend_it(_):
+        remaining, _ = signal.setitimer(signal.ITIMER_PROF, 1e-6)
+        assert remaining == pytest.approx(10**6 - 30 - time.process_time(), abs=5)
+        while signal.getitimer(signal.ITIMER_PROF)[0]:
+            pass
+
+    limit = mock.patch.object(resource, "getrlimit", return_value=(10**6, 10**6))
+    with limit, after_step(2, spend_it), pytest.raises(KeyboardInterrupt, match="saved at step"):
+        train_arms(config)
+    assert "ulimit -t" in capsys.readouterr().err
+    with limit:
+        train_arms(config)
+    assert "Resuming" in capsys.readouterr().out
+    assert not signal.getitimer(signal.ITIMER_PROF)[0]
+
+
+def test_stopping_for_cpu_time_is_no_error_where_a_library_fails_in_cleaning_up(configure):
+    def load(_):
+        try:
+            signal.raise_signal(signal.SIGPROF)
+        finally:
+            raise AttributeError("half built")
+
+    limit = mock.patch.object(pytest.importorskip("resource"), "getrlimit", return_value=(10**6, 10**6))
+    with limit, mock.patch("maskconv.training.experiment.load_data", load), pytest.raises(KeyboardInterrupt):
+        train_arms(configure("mask=stock"))
+
+
 def test_a_warning_of_the_library_is_one_plain_message(configure, capsys):
     train_arms(configure("mask=rigl_90", "baseline=false", "epochs=1", "seeds=[0,1]"))
     (line,) = capsys.readouterr().err.splitlines()
@@ -336,7 +380,11 @@ def change_one_weight(path):
     path.write_bytes(path.read_bytes().replace(values, bytes(4) + values[4:]))
 
 
-@pytest.mark.parametrize("damage", [truncate, change_one_weight])
+def claim_a_huge_tensor(path):
+    torch.save(read_checkpoint(path) | {"extra": torch.zeros(1).expand(2**40)}, path)
+
+
+@pytest.mark.parametrize("damage", [truncate, change_one_weight, claim_a_huge_tensor])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(configure, tmp_path, capsys, damage):
     config = configure("mask=stock", "epochs=3")
     with after_step(10, crash), pytest.raises(MemoryError):

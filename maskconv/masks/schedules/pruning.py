@@ -16,6 +16,10 @@ from maskconv.utils.private import tree_map_only
 _USUAL_INTERVAL = 100
 
 
+def default_interval(cubic: Cubic) -> int:
+    return min(_USUAL_INTERVAL, max(1, (cubic.end_step - cubic.start_step) // 10))
+
+
 class FixedSchedule(Schedule):
     """One mask, chosen after the share `start` of the steps has been trained densely."""
 
@@ -52,8 +56,7 @@ class GradualSchedule(Schedule):
         self.cubic = Cubic(start, end, self.steps)
         self.start_step, self.end_step = self.cubic.start_step, self.cubic.end_step
         self._has_default_interval = every is None
-        tenth = max(1, (self.end_step - self.start_step) // 10)
-        self.every = min(_USUAL_INTERVAL, tenth) if every is None else check_count("every", every)
+        self.every = default_interval(self.cubic) if every is None else check_count("every", every)
         self.begin(start=self.cubic.start, end=self.cubic.end, every=self.every)
 
     def update(self) -> None:
