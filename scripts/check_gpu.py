@@ -24,7 +24,7 @@ import torch
 
 from maskconv.cli import exit_status
 from maskconv.config.compose import compose
-from maskconv.data import load_dataset
+from maskconv.data import load_data
 from maskconv.machine.hardware import choose_hardware
 from maskconv.runs.identity import Run, plan_runs
 from maskconv.training.reporting.console import show_log
@@ -73,10 +73,9 @@ def prepare(todo: Stages) -> tuple[str, dict[str, list[Run]]]:
     runs = {}
     for name in (name for name in _TRAININGS if name in todo):
         config = compose(todo[name][1:])
-        hardware, data = choose_hardware(config.device, config.precision), config.data
-        limits = {"train_limit": data.train_limit, "test_limit": data.test_limit}
+        hardware = choose_hardware(config.device, config.precision)
         with show_log(visible=True):
-            dataset = load_dataset(data.name, data.root, image_size=data.image_size, **limits)
+            dataset = load_data(config)
         runs[name] = plan_runs(config, dataset, hardware, 1)
     images = dataset.name + (" (generated images)" if dataset.generated else "")
     return f"{config.model.name} on {images}: {hardware}, torch {torch.__version__}", runs

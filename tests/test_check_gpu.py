@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from maskconv.config.compose import compose
 from maskconv.runs.identity import Run
 from maskconv.runs.results import RunResult
+from maskconv.training.experiment import train_arms
 from scripts import check_gpu
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")
@@ -65,3 +67,10 @@ def test_the_table_judges_accuracy_and_shows_what_failed_or_is_left(configure, t
     assert table["Waits"] == ["4", "target 9"]
     assert not table.keys() & {"Earlier", "In one step"}
     assert table["Step, CUDA graphs"][1] == "not finished"
+
+
+def test_it_looks_for_the_runs_that_train_py_makes(tiny):
+    arguments = [*tiny, "mask=stock", "epochs=0", "data.validation=0.25"]
+    (result,) = train_arms(compose(arguments))
+    _, runs = check_gpu.prepare({"quick": ["train.py", *arguments]})
+    assert runs["quick"][0].load_result().recipe == result.recipe
