@@ -14,15 +14,15 @@ from maskconv.kernels.cpu.machine import LANES, STREAMED_BYTES
 from maskconv.kernels.geometry import is_channels_last
 from maskconv.kernels.interface import UNBOUNDED, Bounds
 
-SMALLEST = 1 << 17  # elements, below which the stock kernel is as fast
+SMALLEST = 1 << 17  # elements, below which the stock kernel is as fast; eight times as many with the channels last
 
 
 def supports(input: Tensor) -> bool:
     return (
         input.is_cpu
         and input.dtype == torch.float32
-        and input.numel() >= SMALLEST
         and input.dim() == 4
+        and input.numel() >= SMALLEST * (1 if input.is_contiguous() else 8)
         and input.numel() > input.shape[1]
         and (input.is_contiguous() or is_channels_last(input))
     )

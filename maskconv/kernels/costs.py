@@ -15,9 +15,10 @@ Work = dict[str, float]
 
 # Nanoseconds on one core, fitted to timings of random layers on an AMD Zen 5.
 _CPU_PRICES: Work = {
-    "dense product": 0.6,
+    "dense product": 0.7 if LANES == 8 else 0.6,  # the first is from a Zen 3
     "dense element": 1.3,
     "dense weight": 4.0,
+    "packed call": 40_000,
     "compact element": 2.5,
     "compact check": 0.1,
     "compact weight": 3.0,

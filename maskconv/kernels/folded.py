@@ -109,7 +109,8 @@ def _run_dense(
 
 
 def _sparse_is_faster(call: Call, work: Pass) -> bool:
-    """From the prices of a training step, without what is paid only there."""
+    """From the prices of a training step, whose three products take one dense pass each, or two sparse ones in all."""
     ours, theirs = sparse.count_work(call, [work], True), dense.work(call)
-    ours["sparse weight"] = theirs["dense weight"] = 0
-    return costs.nanoseconds(ours, call.input) < costs.nanoseconds(theirs, call.input) / 3
+    ours |= {"sparse product": ours["sparse product"] * 2 / 3, "sparse weight": 0}
+    theirs = {item: count / 3 for item, count in theirs.items()} | {"dense weight": 0, "packed call": 1}
+    return costs.nanoseconds(ours, call.input) < costs.nanoseconds(theirs, call.input)
