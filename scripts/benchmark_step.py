@@ -48,6 +48,8 @@ CASES: dict[str, tuple[Callable[[Bench], Any], tuple[str, ...]]] = {
     "fused-choice": (fused.choice, ("Case", "`auto`, ms", "Forced, ms", "Speed")),
     "fused-inference-1": (partial(fused.inference, 1), AGAINST_ONNX),
     "fused-inference-16": (partial(fused.inference, 16), AGAINST_ONNX),
+    "fused-rivals-1": (partial(fused.rivals, 1), AGAINST_ONNX),
+    "fused-rivals-16": (partial(fused.rivals, 16), AGAINST_ONNX),
     "rule": (rule, ("One layer", *SPEED[1:])),
     "layers": (layers, ("One layer", *SPEED[1:])),
     "memory": (memory, ("Peak memory", "MiB", "Stock, MiB", "Ratio")),

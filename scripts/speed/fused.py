@@ -81,28 +81,48 @@ def in_deepsparse(python: str, model: nn.Module, images: Tensor, threads: int, s
     return step
 
 
-def inference(batch: int, bench: Bench) -> Iterator[Row]:
-    """DEEPSPARSE_PYTHON names the Python of an environment that has DeepSparse."""
+def _against_onnx_runtime(
+    bench: Bench, dense: nn.Module, images: Tensor, arms: dict[str, Step], targets: dict[str, float]
+) -> Iterator[Row]:
+    bench = replace(bench, rounds=bench.rounds * (6 if len(images) == 1 else 1), rest=0.03)
+    times = bench.medians({"": in_onnx_runtime(dense, images, bench.threads), **arms})
+    return (speed_row(f"batch {len(images)}, {name}", times[name], times[""], targets.get(name)) for name in arms)
+
+
+def _resnet50s(batch: int) -> tuple[Tensor, nn.Module, dict[int, nn.Module]]:
     torch.manual_seed(0)
     images, dense = torch.randn(batch, 3, 224, 224), torchvision.models.resnet50().eval()
-    arms, targets = {"ONNX Runtime": in_onnx_runtime(dense, images, bench.threads)}, {}
-    last = copy.deepcopy(dense).to(memory_format=torch.channels_last)
-    arms["stock, dense"] = inferring(last, images.contiguous(memory_format=torch.channels_last))
-    arms["Inductor with freezing, dense"] = inferring(torch.compile(last, options={"freezing": True}), images)  # type: ignore[arg-type]
-    arms["fused, dense"] = inferring(maskconv.fuse(dense, images), images)
+    pruned = {percent: maskconv.restore(masked(percent)(copy.deepcopy(dense), images)) for percent in INFERENCE[batch]}
+    return images, dense, pruned
+
+
+def inference(batch: int, bench: Bench) -> Iterator[Row]:
+    images, dense, pruned = _resnet50s(batch)
+    arms, targets = {"fused, dense": inferring(maskconv.fuse(dense, images), images)}, {}
+    for percent, model in pruned.items():
+        start, name = time.perf_counter(), f"fused, {percent}%"
+        arms[name], targets[name] = inferring(maskconv.fuse(model, images), images), INFERENCE[batch][percent]
+        seconds = time.perf_counter() - start
+        yield Row(
+            f"batch {batch}, `fuse` itself against its limit, {percent}%", 1000 * seconds, 10_000, 10 / seconds, 1
+        )
+    yield from _against_onnx_runtime(bench, dense, images, arms, targets)
+
+
+def rivals(batch: int, bench: Bench) -> Iterator[Row]:
+    """DEEPSPARSE_PYTHON names the Python of an environment that has DeepSparse."""
+    images, dense, pruned = _resnet50s(batch)
+    stock = copy.deepcopy(dense).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    last = images.contiguous(memory_format=torch.channels_last)
+    arms = {
+        "stock, dense": inferring(stock, last),
+        "Inductor with freezing, dense": inferring(torch.compile(stock), last),
+    }  # type: ignore[arg-type]
     with ExitStack() as stack, torch._inductor.config.patch(freezing=True):
-        for percent, least in INFERENCE[batch].items():
-            model = maskconv.restore(masked(percent)(copy.deepcopy(dense), images))
-            start, name = time.perf_counter(), f"fused, {percent}%"
-            arms[name], targets[name] = inferring(maskconv.fuse(model, images), images), least
-            seconds = time.perf_counter() - start
-            yield Row(f"batch {batch}, `fuse` itself, {percent}%", 1000 * seconds, 10_000, 10 / seconds, 1)
-            if python := os.environ.get("DEEPSPARSE_PYTHON"):
+        if python := os.environ.get("DEEPSPARSE_PYTHON"):
+            for percent, model in pruned.items():
                 arms[f"DeepSparse, {percent}%"] = in_deepsparse(python, model, images, bench.threads, stack)
-        times = replace(bench, rounds=bench.rounds * (6 if batch == 1 else 1), rest=0.03).medians(arms)
-    reference = times.pop("ONNX Runtime")
-    for name, seconds in times.items():
-        yield speed_row(f"batch {batch}, {name}", seconds, reference, targets.get(name))
+        yield from _against_onnx_runtime(bench, dense, images, arms, {})
 
 
 class UNet(nn.Module):
