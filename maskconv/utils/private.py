@@ -23,6 +23,7 @@ _FOR_FAST_KERNELS = (
     "autograd.forward_ad._current_level",
     "compiler._is_exporting_flag",
 )
+_FOR_PACKING = "ops.mkldnn._convolution_pointwise", "ops.mkldnn._reorder_convolution_weight"
 
 
 def _has(path: str) -> bool:
@@ -96,7 +97,7 @@ def stock_format(input: Tensor, weight: Tensor, geometry: tuple[object, ...]) ->
 
 def packed_convolution(weight: Tensor, bias: Tensor, geometry: Any, shape: Sequence[int]) -> Callable[[Tensor], Tensor]:
     """A 2d convolution on a CPU. Where torch has oneDNN, the weight is rearranged once, for inputs of about `shape`."""
-    if not (torch.backends.mkldnn.is_available() and _has("ops.mkldnn._convolution_pointwise")):
+    if not (torch.backends.mkldnn.is_available() and all(map(_has, _FOR_PACKING))):
         weight = weight.contiguous(memory_format=torch.channels_last)
         return lambda input: torch.convolution(input, weight, bias, *geometry)
     settings = geometry.padding, geometry.stride, geometry.dilation, geometry.groups

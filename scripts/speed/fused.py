@@ -116,8 +116,8 @@ def rivals(batch: int, bench: Bench) -> Iterator[Row]:
     last = images.contiguous(memory_format=torch.channels_last)
     arms = {
         "stock, dense": inferring(stock, last),
-        "Inductor with freezing, dense": inferring(torch.compile(stock), last),
-    }  # type: ignore[arg-type]
+        "Inductor with freezing, dense": inferring(torch.compile(stock), last),  # type: ignore[arg-type]
+    }
     with ExitStack() as stack, torch._inductor.config.patch(freezing=True):
         if python := os.environ.get("DEEPSPARSE_PYTHON"):
             for percent, model in pruned.items():

@@ -322,7 +322,7 @@ def test_a_compact_file_leads_to_the_sparse_kernel(tmp_path):
     def network():
         return nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU()).eval()
 
-    pruned, model, x = maskconv.prune(network(), 0.9), network(), torch.randn(1, 64, 16, 16)
+    pruned, model, x = maskconv.prune(network(), 0.9), network(), torch.randn(1, 64, 56, 56)
     maskconv.save_compact(pruned, tmp_path / "model.pt")
     model.load_state_dict(maskconv.load_compact(tmp_path / "model.pt"))
     fast = maskconv.fuse(model, x)

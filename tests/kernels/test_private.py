@@ -57,8 +57,21 @@ def test_this_torch_has_every_name():
 
 def test_every_private_attribute_in_use_is_looked_for():
     nodes = ast.walk(ast.parse(Path(private.__file__).read_bytes()))
-    used = {node.attr for node in nodes if isinstance(node, ast.Attribute) and node.attr.startswith("_")}
-    assert used - {"__file__"} == {part for name in NAMES for part in name.split(".") if part.startswith("_")}
+    read = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load))
+    used = {node.attr for node in read if node.attr.startswith("_")}
+    names = *NAMES, *private._FOR_PACKING
+    assert used - {"__file__"} == {part for name in names for part in name.split(".") if part.startswith("_")}
+
+
+@pytest.mark.parametrize("name", private._FOR_PACKING)
+def test_a_fused_model_does_without_the_packed_convolution(name, monkeypatch):
+    monkeypatch.setattr(private, "torch", Without(torch, name))
+    model, x = (
+        maskconv.prune(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()), 0.5, kernel="dense"),
+        torch.randn(2, 3, 5, 5),
+    )
+    with torch.no_grad():
+        assert_close(maskconv.fuse(model.eval(), x)(x), model(x))
 
 
 def test_no_other_file_asks_a_tensor_for_one():
