@@ -55,11 +55,11 @@ def convolve(
         and type(dilation) is tuple
         and len(stride) == len(padding) == len(dilation) == dims
     ):
-        stride, dilation = _per_dimension(stride, dims, "stride"), _per_dimension(dilation, dims, "dilation")
+        stride, dilation = per_dimension(stride, dims, "stride"), per_dimension(dilation, dims, "dilation")
         if isinstance(padding, str):
             input, padding = _resolve_named_padding(padding, input, shape[2:], stride, dilation)
-        padding = _per_dimension(padding, dims, "padding")
-    extra = (0,) * dims if output_padding is None else _per_dimension(output_padding, dims, "output_padding")
+        padding = per_dimension(padding, dims, "padding")
+    extra = (0,) * dims if output_padding is None else per_dimension(output_padding, dims, "output_padding")
     geometry = Geometry(stride, padding, dilation, output_padding is not None, extra, groups)
     settings = Settings(geometry, gradient_rule, weight_transform, kernel)
     device = "cuda" if input.is_cuda else "cpu" if input.is_cpu else input.device.type  # which is slow to ask
@@ -99,7 +99,7 @@ def _check_tensors(dims: int, input: Tensor, weight: Tensor) -> None:
         raise RuntimeError(f"A {dims}d convolution takes a {dims + 2}D weight, not one of shape {tuple(weight.shape)}.")
 
 
-def _per_dimension(size: Size, dims: int, name: str) -> tuple[int, ...]:
+def per_dimension(size: Size, dims: int, name: str) -> tuple[int, ...]:
     sizes = tuple(size) if isinstance(size, Sequence) else (operator.index(size),)
     if len(sizes) not in (1, dims):
         raise ValueError(f"{name}={size} does not fit a {dims}d convolution. Give one number or {dims}.")

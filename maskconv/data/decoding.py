@@ -11,7 +11,8 @@ from tqdm import tqdm
 
 from maskconv.data.dataset import Dataset, Split, Stream, make_dataset, refined
 from maskconv.data.images import check_depths, depth, square
-from maskconv.data.seeds import borrowed_generators, seed_all
+from maskconv.data.seeds import seed_all
+from maskconv.utils.calling import kept_random_state
 from maskconv.utils.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def streams(train: Stream, test: Stream, choice: bool | None, value_bytes: int =
 
 def decode(*splits: Stream) -> list[Split]:
     depths: dict[tuple[int, int], str] = {}
-    with borrowed_generators():
+    with kept_random_state():
         decoded = [_decode(split, depths) for split in splits]
     check_depths(depths)
     return decoded

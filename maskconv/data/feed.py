@@ -16,8 +16,9 @@ from torch.utils.data import DataLoader
 
 from maskconv.data.dataset import Stream
 from maskconv.data.images import square
-from maskconv.data.seeds import borrowed_generators, derive_seed, seed_all
+from maskconv.data.seeds import derive_seed, seed_all
 from maskconv.data.transforms import Transforms
+from maskconv.utils.calling import kept_random_state
 from maskconv.utils.errors import UserError
 
 _IMAGE = 1  # a fourth part of the seed, which sets an image's draws apart from mixing's
@@ -39,7 +40,7 @@ class Reader(torch.utils.data.Dataset[Tensor | UserError]):
     def read(self, job: Job) -> Tensor:
         """N×H×W×3, with white at 255."""
         images = []
-        with borrowed_generators():
+        with kept_random_state():
             for index in job.images:
                 seed_all(derive_seed(job.seed, job.epoch, index, _IMAGE))
                 picture = self._source.read(int(self._rows[index]))

@@ -17,9 +17,10 @@ from maskconv.data.dataset import Dataset, Split, Stream, balanced_sample, make_
 from maskconv.data.decoding import decode, streamed, streams
 from maskconv.data.images import Picture
 from maskconv.data.scales import Scale, find_scale
-from maskconv.data.seeds import borrowed_generators, peek, seed_all
+from maskconv.data.seeds import peek, seed_all
 from maskconv.data.source import Source
 from maskconv.data.user_code import as_picture, running
+from maskconv.utils.calling import kept_random_state
 from maskconv.utils.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -107,7 +108,7 @@ class Items(Source):
 def load_own(
     target: str, root: str | None, image_size: int, limits: tuple[int | None, int | None], stream: bool | None
 ) -> Dataset:
-    with borrowed_generators():
+    with kept_random_state():
         datasets = _call(target, root)
         sources = [Items(target, root, split, dataset) for split, dataset in enumerate(datasets)]
         scale = find_scale(target, [source.tried for source in sources], [_innermost(one) for one in datasets])

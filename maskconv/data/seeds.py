@@ -1,11 +1,11 @@
 """Random numbers that depend on the seed and the place alone, also in code that draws from the global generators."""
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+from maskconv.utils.calling import kept_random_state
 
 
 def derive_seed(*parts: int) -> int:
@@ -22,17 +22,5 @@ def seed_all(seed: int) -> None:
 
 def peek() -> tuple[float, float, float]:
     """The next number of each of those generators, which is another after any draw."""
-    with borrowed_generators():
+    with kept_random_state():
         return torch.rand((), dtype=torch.float64).item(), random.random(), np.random.rand()
-
-
-@contextmanager
-def borrowed_generators() -> Iterator[None]:
-    """Leave those generators as they were, for dropout and for the caller."""
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        np.random.set_state(states[2])

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from maskconv.conv.functional import per_dimension
 from maskconv.fusion.stage import Stage, is_image, is_plain, looks_last
 from maskconv.fusion.watch import Values
 from maskconv.kernels import Geometry
@@ -141,15 +142,11 @@ def _fold(stage: Stage) -> tuple[Values, Folded] | None:
     if norm is not None:
         scale = (variance.double() + norm.eps).rsqrt() * (1 if gain is None else gain)
         bias = (bias - mean) * scale + (0 if offset is None else offset)
-    dilation = _pair(layer.dilation)
+    # Only a layer's constructor makes pairs. `layer.stride = 1` leaves a number.
+    stride, dilation = per_dimension(layer.stride, 2, "stride"), per_dimension(layer.dilation, 2, "dilation")
     same = [spacing * (size // 2) for spacing, size in zip(dilation, weight.shape[2:], strict=True)]
-    padding = {"same": same, "valid": 0}[layer.padding] if isinstance(layer.padding, str) else layer.padding
-    geometry = Geometry(_pair(layer.stride), _pair(padding), dilation, False, (0, 0), layer.groups)
+    padding: Any = {"same": same, "valid": 0}[layer.padding] if isinstance(layer.padding, str) else layer.padding
+    geometry = Geometry(stride, per_dimension(padding, 2, "padding"), dilation, False, (0, 0), layer.groups)
     kernel = getattr(layer, "kernel", "auto")
     folded = Folded(weight.detach(), mask, scale.float(), bias.float(), geometry, stage.bounds, kernel)
     return Values(weight, mask, vectors), folded
-
-
-def _pair(setting: Any) -> tuple[int, ...]:
-    """Only a layer's constructor makes pairs. `layer.stride = 1` leaves a number."""
-    return tuple(torch.tensor(setting, device="cpu").expand(2).tolist())
