@@ -34,9 +34,10 @@ mask:
   rewind: null
   rewind_to: null
   # Distillation.
-  teacher: null        # baseline: this seed's finished stock run; start: the model that model.weights gives
+  teacher: null        # baseline: this seed's finished stock run; start: model.weights; or a file of weights
   teacher_weight: 0.9  # the teacher's share of the loss; the labels have the rest
   temperature: 4.0
+  feature_weight: 0.0  # of the error in the last linear layer's input, against the teacher's; 0 is off
   # Custom convolutions.
   transform: null      # binary, binary_scaled, or int2 to int8
   quadratic: []        # layers that become QuadraticConv2d
@@ -75,6 +76,7 @@ optimizer:
   name: ???            # sgd, adamw or your own
   arguments: {}        # for its constructor
   lr: ???
+  relative: false      # AdamW: lr is a share of each layer's size at the start
   momentum: 0.9        # Nesterov momentum, or AdamW's first beta
   weight_decay: ???    # not on norms and biases
   schedule: cosine     # constant, step, one_cycle or your own

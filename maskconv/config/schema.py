@@ -7,6 +7,7 @@ the key is no part of a run's identity, so stored runs keep their folders. It mu
 import math
 from collections.abc import Iterator
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
+from pathlib import Path
 from typing import Any
 
 from maskconv.config.bounds import at_least, between, one_of, require, share
@@ -18,6 +19,7 @@ from maskconv.utils.errors import UserError
 TRANSFORMS = ("binary", "binary_scaled", *(f"int{bits}" for bits in range(2, 9)))
 # Mask keys that reach `make_schedule` only when set, as its defaults depend on the score and the schedule.
 OPTIONAL_KEYS = ("iterations", "start", "end", "every", "drop", "rounds", "rewind", "rewind_to")
+TEACHERS = ("baseline", "start")
 LR_SCHEDULES = ("cosine", "constant", "step", "one_cycle")
 # Far above real use. More batches, steps, rounds, seeds or jobs than this are a slip that would run for days.
 MOST_REPEATS = 10_000
@@ -52,6 +54,7 @@ class MaskConfig:
     temperature: float = 4.0
     compress: bool = False
     conv: str | None = None
+    feature_weight: float = 0.0
 
     def __post_init__(self) -> None:
         share("mask.sparsity", self.sparsity)
@@ -62,10 +65,12 @@ class MaskConfig:
         between("mask.rounds", self.rounds, 1, MOST_REPEATS)
         require(0 <= self.tolerance <= 100, "mask.tolerance", self.tolerance, "from 0 to 100 points of top-1")
         one_of("mask.transform", self.transform, TRANSFORMS)
-        one_of("mask.teacher", self.teacher, ("baseline", "start"))
+        is_found = self.teacher_file is None or Path(self.teacher_file).expanduser().is_file()
+        require(is_found, "mask.teacher", self.teacher, f"one of {', '.join(TEACHERS)}, or a file of weights")
         require(0 < self.teacher_weight <= 1, "mask.teacher_weight", self.teacher_weight, "above 0 and at most 1")
         require(0 < self.temperature < math.inf, "mask.temperature", self.temperature, "above 0")
-        for key in ("teacher_weight", "temperature"):
+        require(0 <= self.feature_weight < math.inf, "mask.feature_weight", self.feature_weight, "0 or more")
+        for key in ("teacher_weight", "temperature", "feature_weight"):
             if self.teacher is None and getattr(self, key) != getattr(MaskConfig, key):
                 raise UserError(f"mask.{key} has no effect without a teacher. Add mask.teacher=baseline or start.")
         if self.compress:
@@ -91,6 +96,10 @@ class MaskConfig:
     @property
     def is_stock(self) -> bool:
         return self.name == "stock"
+
+    @property
+    def teacher_file(self) -> str | None:
+        return None if self.teacher in TEACHERS else self.teacher
 
     @property
     def removes_weights(self) -> bool:
@@ -125,6 +134,7 @@ class OptimizerConfig:
     accumulate: int = 1
     average: float = 0.0
     arguments: dict[str, Any] = field(default_factory=dict)
+    relative: bool = False
 
     def __post_init__(self) -> None:
         _known_or_own("optimizer.name", self.name, ("sgd", "adamw"))
@@ -142,6 +152,8 @@ class OptimizerConfig:
         require(self.clip is None or 0 < self.clip < math.inf, "optimizer.clip", self.clip, "above 0, or null")
         at_least("optimizer.accumulate", self.accumulate, 1)
         share("optimizer.average", self.average)
+        if self.relative and self.name != "adamw":
+            raise UserError(f"optimizer.relative needs optimizer=adamw, not {self.name}. Or set it to false.")
         if twice := sorted({"lr", "weight_decay", "momentum"} & set(self.arguments)):
             raise UserError(f"optimizer.arguments cannot set {twice[0]}. Write optimizer.{twice[0]}=... instead.")
 

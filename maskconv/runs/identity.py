@@ -154,6 +154,8 @@ def plan_runs(config: Config, dataset: Dataset, hardware: Hardware, processes: i
     masking = {key: value for key, value in values.items() if key.startswith("mask.") and key not in _NOT_IN_TREATMENT}
     if config.mask.layers:
         masking["mask.layers"] = [list(entry) for entry in config.mask.layers.items()]  # their order matters
+    if config.mask.teacher_file is not None:
+        masking["mask.teacher_hash"] = resolve_weights(config.model.name, config.mask.teacher_file)
     if config.mask.path is not None:
         masking["mask.file_hash"] = _hash_mask_file(Path(config.mask.path).expanduser())
 

@@ -161,13 +161,13 @@ def _takes_grey(model: nn.Module, images: Tensor) -> bool:
 def _masked_learner(model: nn.Module, run: Run, session: Session) -> Learner:
     config, batches = run.config.mask, session.batches
     convert_for(model, run.config)
+    if config.compress:
+        model.load_state_dict(session.world.from_leader(lambda: _compressed_state(run, session)))
     optimizer = build_optimizer(model, run.config.optimizer)
     if config.transform in ("binary", "binary_scaled"):
         maskconv.clip_weights(model, optimizer)
     if config.path is not None:
         maskconv.set_masks(model, maskconv.load_masks(Path(config.path).expanduser(), model))
-    if config.compress:
-        model.load_state_dict(session.world.from_leader(lambda: _compressed_state(run, session)))
     if config.compress or config.path is not None or not config.removes_weights:
         return Learner(model, optimizer)
     schedule = maskconv.make_schedule(

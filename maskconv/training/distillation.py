@@ -1,6 +1,6 @@
 """Learning from a dense teacher's outputs as well as from the labels."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +12,23 @@ from maskconv.training.arms import Session, starting_model
 from maskconv.utils.errors import UserError
 
 
-@dataclass(frozen=True)
 class Teacher:
-    """Hinton et al. 2015. `weight` is the teacher's share of the loss."""
+    """Hinton et al. 2015. `weight` is the teacher's share of the loss.
 
-    model: nn.Module
-    weight: float
-    temperature: float
+    `feature_weight` adds the error of the features, which are the input of the last linear layer that runs.
+    """
+
+    def __init__(self, model: nn.Module, weight: float, temperature: float, feature_weight: float = 0.0) -> None:
+        self.model, self.weight, self.temperature, self.feature_weight = model, weight, temperature, feature_weight
+        self._features: dict[str, Tensor] = {}
+        self.watch(model, "teacher")
+
+    def watch(self, model: nn.Module, role: str = "student") -> None:
+        """Keep the features of `model`'s forward passes. Hooks on linear layers leave its convolutions fused."""
+        if self.feature_weight:
+            for layer in model.modules():
+                if isinstance(layer, nn.Linear):
+                    layer.register_forward_pre_hook(lambda _, inputs: self._features.update({role: inputs[0]}))
 
     def blend(self, label_loss: Tensor, logits: Tensor, images: Tensor) -> Tensor:
         """The loss to train on, for a student that gave `logits` for `images`."""
@@ -27,7 +37,11 @@ class Teacher:
         ours, theirs = (F.log_softmax(each.float() / self.temperature, 1) for each in (logits, targets))
         # Softening shrinks the gradient by the temperature's square.
         divergence = self.temperature**2 * F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
-        return (1 - self.weight) * label_loss + self.weight * divergence
+        loss = (1 - self.weight) * label_loss + self.weight * divergence
+        if not self.feature_weight:
+            return loss
+        ours, theirs = (self._features.pop(role).float() for role in ("student", "teacher"))
+        return loss + self.feature_weight * F.mse_loss(ours, theirs) / theirs.square().mean()
 
 
 def teacher_of(run: Run) -> str | None:
@@ -37,20 +51,40 @@ def teacher_of(run: Run) -> str | None:
 def load_teacher(run: Run, session: Session) -> Teacher | None:
     if teacher_of(run) is None:
         return None
-    model = starting_model(run, session)
+    model, mask = starting_model(_source(run), session), run.config.mask
     if teacher_of(run) == "baseline":
         model.load_state_dict(session.world.from_leader(lambda: _baseline_weights(run)))
-    return Teacher(model.eval(), run.config.mask.teacher_weight, run.config.mask.temperature)
+    return Teacher(model.eval(), mask.teacher_weight, mask.temperature, mask.feature_weight)
 
 
 def check_teachers(runs: list[Run], session: Session) -> None:
     """Raise a `UserError` if a run that is still to be trained will not get its teacher."""
-    for run in runs:
-        if teacher_of(run) == "baseline" and run.load_result() is None:
-            if not run.config.baseline or _baseline(run).load_result() is not None:
-                _baseline_weights(run)
-        elif teacher_of(run) == "start" and run.load_result() is None:
-            return _check_starting_weights(run, session)
+    taught = [run for run in runs if teacher_of(run) is not None and run.load_result() is None]
+    for run in taught:
+        if teacher_of(run) == "baseline" and (not run.config.baseline or _baseline(run).load_result() is not None):
+            _baseline_weights(run)
+    for run in taught[:1]:
+        if teacher_of(run) != "baseline":
+            _check_starting_weights(_source(run), session)
+        if run.config.mask.feature_weight:
+            _check_features(run, session)
+
+
+def _source(run: Run) -> Run:
+    """The run that starts from the teacher's file, if there is one."""
+    model = replace(run.config.model, weights=run.config.mask.teacher_file or run.config.model.weights)
+    return replace(run, config=replace(run.config, model=model))
+
+
+@torch.no_grad()
+def _check_features(run: Run, session: Session) -> None:
+    teacher = Teacher(starting_model(run, session).eval(), 1, 1, feature_weight=1)
+    teacher.model(torch.zeros(2, *session.batches.preprocessing.input_size, device=session.hardware.device))
+    if not teacher._features:
+        raise UserError(
+            f"mask.feature_weight compares the inputs of the last nn.Linear, and {run.config.model.name} calls none. "
+            "Add mask.feature_weight=0."
+        )
 
 
 def _check_starting_weights(run: Run, session: Session) -> None:
@@ -58,8 +92,9 @@ def _check_starting_weights(run: Run, session: Session) -> None:
     first, second = (starting_model(replace(run, seed=seed), session).state_dict() for seed in (0, 1))
     if fresh := [key for key in first if not torch.equal(first[key], second[key])]:
         raise UserError(
-            f"mask.teacher=start needs a trained model, but {fresh[0]} starts afresh: model.weights has another shape "
-            "there. Give weights that were trained on this data with this stem, or use mask.teacher=baseline."
+            f"mask.teacher={teacher_of(run)} needs a trained model, but {fresh[0]} starts afresh: "
+            f"{run.config.model.weights} has another shape there. "
+            "Give weights that were trained on this data with this stem, or use mask.teacher=baseline."
         )
 
 

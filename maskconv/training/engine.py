@@ -45,6 +45,7 @@ class Engine:
         teacher: Teacher | None = None,
     ) -> None:
         self._learner, self.schedule, self._teacher = learner, learner.schedule, teacher
+        self.rate = config.optimizer.lr
         self.total_steps = steps if self.schedule is None or not steps else self.schedule.total_steps
         self._config, self._hardware, self._world = config, hardware, world
         self._rate, self._loss = learning_rates(config.optimizer, steps), build_loss(config, hardware.device)
@@ -52,7 +53,11 @@ class Engine:
         self._scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.dtype == torch.float16)
         # Narrowing knows the state of our optimizers alone, and an average needs the full model at every step.
         self._can_narrow = config.kernel == "auto" and not is_own(config.optimizer.name) and self._average is None
+        if config.mask.feature_weight and config.mask.linear:
+            self._can_narrow = False  # it could cut the features that are compared with the teacher's
         self._may_narrow = self._can_narrow
+        if teacher is not None:
+            teacher.model = self._fused(teacher.model)
         self._train_with(learner)
 
     @property
@@ -77,6 +82,8 @@ class Engine:
 
     def _train_with(self, learner: Learner | NarrowLearner) -> None:
         self._active, self.optimizer = learner, learner.optimizer
+        if self._teacher is not None:
+            self._teacher.watch(learner.model)
         self._forward: Any = self._fused(learner.model)
         self._unsynced: Any = nullcontext
         if self._world.size > 1:
@@ -96,9 +103,9 @@ class Engine:
             self._may_narrow = False
             if (smaller := narrow(self._learner, images, self._config.optimizer)) is not None:
                 self._train_with(smaller)
-        rate = self._rate(step if self.schedule is None else self.schedule.clock)
+        self.rate = self._rate(step if self.schedule is None else self.schedule.clock)
         for group in self.optimizer.param_groups:
-            group["lr"] = rate * group.get(LR_SCALE, 1)
+            group["lr"] = self.rate * group.get(LR_SCALE, 1)
         self.optimizer.zero_grad()
         figures = self._accumulate(images, labels)
         if (clip := self._config.optimizer.clip) is not None:

@@ -135,7 +135,7 @@ class Training:
         values = {
             "loss": fmean(progress.losses[-count:]),
             "top1": fmean(progress.accuracies[-count:]),
-            "learning_rate": self._engine.optimizer.param_groups[0]["lr"],
+            "learning_rate": self._engine.rate,
             "images_per_second": self._batches.size / self._seconds_per_step,
         }
         self._engine.show_gradients()

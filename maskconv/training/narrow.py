@@ -17,7 +17,7 @@ from maskconv.surgery.channels import live_channels, replace_tensor
 from maskconv.surgery.convert import restore
 from maskconv.surgery.shrink.removal import find_removals, with_removals
 from maskconv.training.arms import Learner
-from maskconv.training.optimizers import build_optimizer
+from maskconv.training.optimizers import LR_SCALE, build_optimizer
 from maskconv.utils.calling import copy_model, kept_random_state, tensors_in
 from maskconv.utils.errors import first_line
 from maskconv.utils.examples import relative_difference
@@ -34,6 +34,8 @@ class NarrowLearner:
     @torch.no_grad()
     def __init__(self, full: Learner, model: nn.Module, places: dict[str, Place], config: OptimizerConfig) -> None:
         self.model, self.optimizer, self._full = model, build_optimizer(model, config), full
+        for group, original in zip(self.optimizer.param_groups, full.optimizer.param_groups, strict=True):
+            group[LR_SCALE] = original.get(LR_SCALE, 1)
         ours, theirs = model.state_dict(keep_vars=True), full.model.state_dict(keep_vars=True)
         self._pairs = [(ours[key], theirs[key], place) for key, place in places.items()]
         for part, whole, place in self._pairs:

@@ -8,17 +8,19 @@ from numbers import Real
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskconv.config.names import check_call, is_own, resolve_callable, takes
 from maskconv.config.schema import OptimizerConfig
 from maskconv.utils.errors import UserError
 
-# A group's learning rate over optimizer.lr, where the user's optimizer gives its groups different ones.
+# A group's learning rate over optimizer.lr, where the groups have different ones.
 LR_SCALE = "maskconv_lr_scale"
 # The defaults of torch's OneCycleLR: the share of the steps that rise, and the first and last rate over the highest.
 _RISE, _FIRST, _LAST = 0.3, 1 / 25, 1 / 25 / 1e4
+# Under a relative rate: the least size, so that weights that start at zero learn too, and that of norms and biases.
+_SMALLEST_SIZE, _VECTOR_SIZE = 0.01, 0.2
 
 
 def build_optimizer(model: nn.Module, config: OptimizerConfig) -> Optimizer:
@@ -29,6 +31,10 @@ def build_optimizer(model: nn.Module, config: OptimizerConfig) -> Optimizer:
     ]
     if is_own(config.name):
         return _own_optimizer(model, [group for group in groups if group["params"]], config)
+    if config.relative:
+        weights, vectors = groups
+        groups = [weights | {"params": [p], LR_SCALE: _size(p)} for p in weights["params"]]
+        groups.append(vectors | {LR_SCALE: _VECTOR_SIZE})
     options: dict[str, Any] = {"fused": parameters[0].device.type in ("cuda", "cpu")}
     if config.name == "adamw":
         return _call(torch.optim.AdamW, groups, config, betas=(config.momentum, 0.999), **options)
@@ -40,6 +46,12 @@ def build_optimizer(model: nn.Module, config: OptimizerConfig) -> Optimizer:
         for parameter in parameters:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
+
+
+@torch.no_grad()
+def _size(parameter: Tensor) -> float:
+    """The root mean square of the values that are not pruned."""
+    return max(_SMALLEST_SIZE, float(parameter.norm() / parameter.count_nonzero().clamp(min=1).sqrt()))
 
 
 def _call(build: Callable[..., Any], first: Any, config: OptimizerConfig, **options: Any) -> Any:

@@ -97,3 +97,33 @@ def test_a_student_waits_for_the_launch_that_trains_its_teacher(configure):
 
     with stock.claim(), mock.patch("maskconv.training.experiment.time", sleep=mock.Mock(side_effect=finish_elsewhere)):
         assert [result.arm for result in train_arms(config)] == ["stock", "masked"]
+
+
+def test_the_features_error_is_added_as_a_share_of_the_teachers_square(configure):
+    student, teacher = (nn.Sequential(nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 5)) for _ in range(2))
+    inputs, labels = torch.randn(8, 6), torch.randint(5, (8,))
+
+    def gradients(feature_weight):
+        ours = copy.deepcopy(student)
+        learner, taught = Learner(ours, torch.optim.SGD(ours.parameters())), copy.deepcopy(teacher)
+        engine = Engine(learner, configure(), 1, CPU, World(), Teacher(taught, 0.7, 3.0, feature_weight))
+        engine.train_step((inputs, labels), 0)
+        return [parameter.grad for parameter in ours.parameters()]
+
+    wanted = teacher[:2](inputs).detach()
+    error = (student[:2](inputs) - wanted).square().sum() / wanted.square().sum()
+    expected = torch.autograd.grad(4 * error, list(student.parameters()), materialize_grads=True)
+    added = tuple(after - before for after, before in zip(gradients(4.0), gradients(0.0), strict=True))
+    torch.testing.assert_close(added, expected)
+
+
+def test_a_file_teaches_and_its_contents_identify_the_run(configure, tmp_path):
+    path, classes = tmp_path / "dense.pth", len(open_session(configure(), CPU, World()).dataset.classes)
+    torch.save(build_model("resnet20", 7).state_dict(), path)
+    config = configure(f"mask.teacher={path}", "mask.feature_weight=4", "baseline=false", "epochs=1")
+    with pytest.raises(UserError, match=r"fc\.weight starts afresh: .*dense\.pth"):
+        train_arms(config)
+    before = folders(config)
+    torch.save(dense := build_model("resnet20", classes).state_dict(), path)
+    assert folders(config) != before
+    torch.testing.assert_close(train_and_see_teachers(config), [dense] * 4, rtol=0, atol=0)
