@@ -32,6 +32,7 @@ GOALS: dict[str, dict] = {
     "2:4": {"pattern": "2:4"},
     "30% of MACs, by channels": {"macs": 0.3, "pattern": "channel"},
 }
+EPOCHS = {"80%": 2, "50%": 1, "90%": 2, "30% of MACs, by channels": 1}
 # Gradual pruning gets as many updates as GraNet makes in one epoch.
 SCHEDULES = ["magnitude_90", "gradual_90 mask.every=20", "granet_90", "acdc_90", "st3_90", "feather_90"]
 
@@ -79,14 +80,20 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="train.py's key=value pairs, for the runs that train")
     parser.add_argument("--root", help="as data.root")
     parser.add_argument("--output", type=Path, default=Path("runs/compression"))
-    parser.add_argument("--train", action="store_true", help="also train for one epoch each: hours on a CPU")
+    parser.add_argument("--train", action="store_true", help="also train, for one or two epochs each: hours on a CPU")
+    parser.add_argument("--only", action="append", metavar="TEXT", help="the rows with this in their name")
     options = parser.parse_args()
     tune_allocator()
     dataset = load_dataset("cifar100", options.root)
     calibration = prepared(dataset, dataset.train.images[training_sample(dataset, SAMPLES)])
     test = prepared(dataset, dataset.test.images)
 
+    def is_wanted(name: str) -> bool:
+        return any(text in name for text in options.only or [""])
+
     def without_training(name: str, method: Callable[..., object], keep: Path | None = None) -> None:
+        if not is_wanted(name):
+            return
         record = options.output / f"{name.replace(':', ' of ')}.json"
         if not record.exists():
             model = build_model("resnet50", 100, "imagenet", options.weights).eval()
@@ -99,8 +106,10 @@ def main() -> None:
             write_text(record, json.dumps({"top1": top1(model, test, dataset.test.labels), "minutes": minutes}))
         print("| {} | {top1:.2f} | {minutes:.1f} |".format(name, **json.loads(record.read_bytes())), flush=True)
 
-    def with_training(name: str, weights: object, *overrides: str) -> None:
-        common = ["experiment=finetune", "epochs=1", "baseline=false", f"output='{options.output}'"]
+    def with_training(name: str, weights: object, epochs: int, *overrides: str) -> None:
+        if not is_wanted(name):
+            return
+        common = ["experiment=recover", f"epochs={epochs}", "baseline=false", f"output='{options.output}'"]
         root = [f"data.root='{options.root}'"] if options.root else []
         (result,) = train_arms(compose([*common, *root, f"model.weights='{weights}'", *overrides, *options.overrides]))
         print(f"| {name} | {result.top1:.2f} | {result.sparsity:.1%} | {result.epochs} |", flush=True)
@@ -115,11 +124,12 @@ def main() -> None:
     without_training("Torch-Pruning, 30% of MACs", partial(by_torch_pruning, macs=0.3))
     if options.train:
         print("\n| Method, one seed | Top-1 | Sparsity | Epochs |\n| --- | ---: | ---: | ---: |")
-        with_training("dense", options.weights, "mask=stock")
-        for name, file in files.items():
-            with_training(f"compress, {name}", file, "mask=file", f"mask.path='{file}'")
+        with_training("dense", options.weights, max(EPOCHS.values()), "mask=stock")
+        teacher = f"mask.teacher='{options.weights}'", "mask.feature_weight=4"
+        for name, epochs in EPOCHS.items():
+            with_training(f"compress, {name}", files[name], epochs, "mask=file", f"mask.path='{files[name]}'", *teacher)
         for schedule in SCHEDULES:
-            with_training(schedule, options.weights, *f"mask={schedule}".split())
+            with_training(schedule, options.weights, 1, *f"mask={schedule}".split())
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ the key is no part of a run's identity, so stored runs keep their folders. It mu
 import math
 from collections.abc import Iterator
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
-from pathlib import Path
 from typing import Any
 
 from maskconv.config.bounds import at_least, between, one_of, require, share
@@ -19,7 +18,6 @@ from maskconv.utils.errors import UserError
 TRANSFORMS = ("binary", "binary_scaled", *(f"int{bits}" for bits in range(2, 9)))
 # Mask keys that reach `make_schedule` only when set, as its defaults depend on the score and the schedule.
 OPTIONAL_KEYS = ("iterations", "start", "end", "every", "drop", "rounds", "rewind", "rewind_to")
-TEACHERS = ("baseline", "start")
 LR_SCHEDULES = ("cosine", "constant", "step", "one_cycle")
 # Far above real use. More batches, steps, rounds, seeds or jobs than this are a slip that would run for days.
 MOST_REPEATS = 10_000
@@ -65,8 +63,6 @@ class MaskConfig:
         between("mask.rounds", self.rounds, 1, MOST_REPEATS)
         require(0 <= self.tolerance <= 100, "mask.tolerance", self.tolerance, "from 0 to 100 points of top-1")
         one_of("mask.transform", self.transform, TRANSFORMS)
-        is_found = self.teacher_file is None or Path(self.teacher_file).expanduser().is_file()
-        require(is_found, "mask.teacher", self.teacher, f"one of {', '.join(TEACHERS)}, or a file of weights")
         require(0 < self.teacher_weight <= 1, "mask.teacher_weight", self.teacher_weight, "above 0 and at most 1")
         require(0 < self.temperature < math.inf, "mask.temperature", self.temperature, "above 0")
         require(0 <= self.feature_weight < math.inf, "mask.feature_weight", self.feature_weight, "0 or more")
@@ -99,7 +95,7 @@ class MaskConfig:
 
     @property
     def teacher_file(self) -> str | None:
-        return None if self.teacher in TEACHERS else self.teacher
+        return None if self.teacher in ("baseline", "start") else self.teacher
 
     @property
     def removes_weights(self) -> bool:

@@ -155,7 +155,7 @@ def plan_runs(config: Config, dataset: Dataset, hardware: Hardware, processes: i
     if config.mask.layers:
         masking["mask.layers"] = [list(entry) for entry in config.mask.layers.items()]  # their order matters
     if config.mask.teacher_file is not None:
-        masking["mask.teacher_hash"] = resolve_weights(config.model.name, config.mask.teacher_file)
+        masking["mask.teacher_hash"] = _hash_teacher(config.model.name, config.mask.teacher_file)
     if config.mask.path is not None:
         masking["mask.file_hash"] = _hash_mask_file(Path(config.mask.path).expanduser())
 
@@ -176,6 +176,15 @@ def _settings(config: Config) -> dict[str, Any]:
     values |= {key: digest for key, digest in sources.items() if digest is not None}
     neutral = {key: None for key in values if key.startswith("mask.")} | later_keys()
     return {key: value for key, value in values.items() if key not in neutral or value != neutral[key]}
+
+
+def _hash_teacher(model: str, file: str) -> str:
+    if not Path(file).expanduser().is_file():
+        raise UserError(f"mask.teacher={file} must be one of baseline, start, or a file of weights that exists.")
+    try:
+        return resolve_weights(model, file)
+    except UserError as error:
+        raise UserError(f"mask.teacher={file} is read as model.weights is, which fails. {error}") from error
 
 
 def _hash_mask_file(path: Path) -> str:

@@ -28,6 +28,11 @@ def test_the_default_is_resnet50_with_the_cifar_stem_beside_its_baseline():
     assert config.mask.sparsity == 0.5
 
 
+def test_recover_is_finetune_with_a_relative_rate():
+    relative = "optimizer.relative=true", "optimizer.lr=7e-3"
+    assert compose(["experiment=recover"]) == compose(["experiment=finetune", *relative])
+
+
 def test_finetune_is_the_cpu_recipe_with_larger_images_and_a_lower_rate():
     assert compose(["experiment=finetune"]) == compose(["experiment=cpu", "data.resize=64", "optimizer.lr=1e-3"])
 
@@ -87,6 +92,9 @@ def test_one_value_stands_for_a_list_of_one():
         ("mask.teacher=baseline mask=stock", "untouched baseline"),
         ("mask.teacher=baseline mask.temperature=0", "above 0"),
         ("mask.temperature=2", "no effect without a teacher"),
+        ("mask.feature_weight=4", "no effect without a teacher"),
+        ("mask.teacher=baseline mask.feature_weight=-1", "0 or more"),
+        ("optimizer.relative=true", "needs optimizer=adamw"),
         ("mask.score_batches=1000000000", "at most 10,000"),
         ("twin_steps=1000000000", "at most 10,000"),
         ("mask.iterations=1000000000", "at most 10,000"),

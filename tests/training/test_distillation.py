@@ -127,3 +127,44 @@ def test_a_file_teaches_and_its_contents_identify_the_run(configure, tmp_path):
     torch.save(dense := build_model("resnet20", classes).state_dict(), path)
     assert folders(config) != before
     torch.testing.assert_close(train_and_see_teachers(config), [dense] * 4, rtol=0, atol=0)
+
+
+def test_a_damaged_teacher_is_named(configure, tmp_path):
+    (tmp_path / "dense.pth").write_text("no weights")
+    with pytest.raises(UserError, match=r"mask\.teacher=.*dense\.pth is read as model\.weights is"):
+        train_arms(configure(f"mask.teacher={tmp_path / 'dense.pth'}"))
+
+
+def test_features_need_a_linear_layer(configure, tmp_path):
+    config = configure("model.name=squeezenet1_1", "model.stem=imagenet", "data.resize=32", "mask.teacher=baseline")
+    with pytest.raises(UserError, match="squeezenet1_1 calls none"):
+        train_arms(replace(config, mask=replace(config.mask, feature_weight=4.0)))
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_fused_run_with_features_and_relative_rates_resumes_exactly(configure, tmp_path):
+    teacher = "mask.teacher=baseline", "mask.feature_weight=4"
+    config = configure("optimizer=adamw", "optimizer.relative=true", *teacher, "kernel=auto", "data.train_limit=32")
+    train_arms(config)
+    whole = weights(taught := folders(config)[1])
+    taught.rename(tmp_path / "whole")
+    with after_step(3, crash), pytest.raises(MemoryError):
+        train_arms(config)
+    train_arms(config)
+    torch.testing.assert_close(weights(taught), whole, rtol=0, atol=0)
+
+
+def test_features_reach_the_loss_from_one_compiled_graph(configure, monkeypatch):
+    compile, gradients = torch.compile, []
+    monkeypatch.setattr(torch, "compile", lambda model, mode: compile(model, backend="aot_eager", fullgraph=True))
+    models = [nn.Sequential(nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 5)) for _ in range(2)]
+    batch = torch.randn(8, 6), torch.randint(5, (8,))
+    for compiled in (False, True):
+        student, teacher = copy.deepcopy(models)
+        learner = Learner(student, torch.optim.SGD(student.parameters()))
+        engine = Engine(learner, configure(f"compile={compiled}"), 3, CPU, World(), Teacher(teacher, 0.7, 3.0, 4.0))
+        for step in range(3):
+            engine.train_step(batch, step)
+            engine.evaluate([(batch[0][:2], batch[1][:2])])
+        gradients.append(student[0].weight.grad)
+    torch.testing.assert_close(*gradients)

@@ -205,3 +205,28 @@ def test_an_average_keeps_a_buffer_of_infinities():
     average.update(1000)
     assert torch.equal(average.model.attention, model.attention)
     torch.testing.assert_close(average.model.weight, before + 0.1)
+
+
+@pytest.mark.parametrize("scale", [0.05, 5.0])
+def test_a_relative_rate_moves_each_layer_by_that_share_of_its_live_weights(configure, scale):
+    """Adam's first step moves each weight by its rate, whatever the gradient."""
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).double()
+    with torch.no_grad():
+        model[0].weight.copy_(scale * torch.eye(4))
+        model[1].weight.copy_(torch.eye(4).roll(1, 0))
+    settings = "optimizer.relative=true", "optimizer.lr=0.01", "optimizer.weight_decay=0", "optimizer.warmup=0"
+    config, before = configure("optimizer=adamw", *settings), copy.deepcopy(model)
+    learner = Learner(model, build_optimizer(model, config.optimizer))
+    engine = Engine(learner, config, 1, Hardware(torch.device("cpu")), World())
+    engine.train_step((torch.randn(8, 4).double(), torch.randint(4, (8,))), 0)
+    moved = [(new - old).abs().max().item() for new, old in zip(model.parameters(), before.parameters(), strict=True)]
+    assert moved == pytest.approx([0.01 * scale, 0.002, 0.01, 0.002], rel=1e-4)
+    assert engine.rate == 0.01
+
+
+def test_weights_that_start_at_zero_learn_under_a_relative_rate(configure):
+    model, config = nn.Linear(4, 4), configure("optimizer=adamw", "optimizer.relative=true")
+    nn.init.zeros_(model.weight)
+    learner = Learner(model, build_optimizer(model, config.optimizer))
+    Engine(learner, config, 1, Hardware(torch.device("cpu")), World()).train_step((torch.eye(4), torch.arange(4)), 0)
+    assert model.weight.diagonal().min() > 0

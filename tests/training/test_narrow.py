@@ -22,6 +22,7 @@ from maskconv.machine.world import World
 from maskconv.models.cifar_resnet import CifarResNet
 from maskconv.runs.checkpoints import read_checkpoint
 from maskconv.training.arms import Learner
+from maskconv.training.distillation import Teacher
 from maskconv.training.engine import Engine
 from maskconv.training.experiment import train_arms
 from maskconv.training.optimizers import build_optimizer, learning_rate
@@ -206,6 +207,21 @@ def test_resuming_is_bit_for_bit_on_both_sides_of_the_switch(configure, optimize
         found = resumed.state_dict()
         torch.testing.assert_close(found["model"], expected["model"], rtol=0, atol=0)
         torch.testing.assert_close(found["optimizer"]["state"], expected["optimizer"]["state"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("linear", [False, True])
+def test_relative_rates_and_a_teachers_features_give_the_full_networks_steps(configure, linear):
+    dense, models = shifted(residual()).double(), []
+    settings = "optimizer=adamw", "optimizer.relative=true", "mask.teacher=baseline", "mask.feature_weight=4"
+    for kernel in ("auto", "dense"):
+        config = configure(*settings, f"kernel={kernel}", f"mask.linear={linear}")
+        model = channel_pruned(copy.deepcopy(dense), linear=linear)
+        learner = Learner(model, build_optimizer(model, config.optimizer))
+        teacher = Teacher(copy.deepcopy(dense).eval(), 0.9, 4.0, feature_weight=4.0)
+        engine = Engine(learner, config, STEPS, Hardware(torch.device("cpu")), World(), teacher)
+        assert train(engine) == [kernel == "auto" and not linear] * STEPS
+        models.append(dict(engine.model.named_parameters()))
+    torch.testing.assert_close(*models, rtol=1e-5, atol=1e-6)
 
 
 def test_the_narrow_network_compiles_as_one_graph(configure, monkeypatch):
