@@ -88,8 +88,11 @@ def main() -> None:
     calibration = prepared(dataset, dataset.train.images[training_sample(dataset, SAMPLES)])
     test = prepared(dataset, dataset.test.images)
 
+    unmatched = set(options.only or ())
+
     def is_wanted(name: str) -> bool:
-        return any(text in name for text in options.only or [""])
+        unmatched.difference_update(found := [text for text in options.only or [""] if text in name])
+        return bool(found)
 
     def without_training(name: str, method: Callable[..., object], keep: Path | None = None) -> None:
         if not is_wanted(name):
@@ -130,6 +133,8 @@ def main() -> None:
             with_training(f"compress, {name}", files[name], epochs, "mask=file", f"mask.path='{files[name]}'", *teacher)
         for schedule in SCHEDULES:
             with_training(schedule, options.weights, 1, *f"mask={schedule}".split())
+    if unmatched:
+        parser.error(f"no row has {unmatched.pop()!r} in its name. The schedules' rows need --train.")
 
 
 if __name__ == "__main__":

@@ -68,7 +68,9 @@ class MaskConfig:
         require(0 <= self.feature_weight < math.inf, "mask.feature_weight", self.feature_weight, "0 or more")
         for key in ("teacher_weight", "temperature", "feature_weight"):
             if self.teacher is None and getattr(self, key) != getattr(MaskConfig, key):
-                raise UserError(f"mask.{key} has no effect without a teacher. Add mask.teacher=baseline or start.")
+                raise UserError(
+                    f"mask.{key} has no effect without a teacher. Set mask.teacher, for example to baseline."
+                )
         if self.compress:
             self._check_compression()
         if self.is_stock and (self.removes_weights or self.transform or self.quadratic or self.teacher or self.conv):

@@ -15,7 +15,8 @@ from maskconv.utils.errors import UserError
 class Teacher:
     """Hinton et al. 2015. `weight` is the teacher's share of the loss.
 
-    `feature_weight` adds the error of the features, which are the input of the last linear layer that runs.
+    `feature_weight` adds the error of the features, which are the input of the last linear layer that runs, taken
+    before a dropout that leads to it.
     """
 
     def __init__(self, model: nn.Module, weight: float, temperature: float, feature_weight: float = 0.0) -> None:
@@ -24,11 +25,21 @@ class Teacher:
         self.watch(model, "teacher")
 
     def watch(self, model: nn.Module, role: str = "student") -> None:
-        """Keep the features of `model`'s forward passes. Hooks on linear layers leave its convolutions fused."""
-        if self.feature_weight:
-            for layer in model.modules():
-                if isinstance(layer, nn.Linear):
-                    layer.register_forward_pre_hook(lambda _, inputs: self._features.update({role: inputs[0]}))
+        """Keep the features of `model`'s forward passes. These hooks leave its convolutions fused."""
+        dropout: dict[str, Tensor] = {}
+
+        def before(layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+            input = args[0] if args else next(iter(kwargs.values()))
+            if isinstance(layer, nn.Dropout):
+                dropout["input"] = input.clone() if layer.inplace else input
+            else:
+                self._features[role] = dropout["input"] if input is dropout.get("output") else input
+
+        for layer in model.modules() if self.feature_weight else ():
+            if isinstance(layer, nn.Linear | nn.Dropout):
+                layer.register_forward_pre_hook(before, with_kwargs=True)
+            if isinstance(layer, nn.Dropout):
+                layer.register_forward_hook(lambda _, __, output: dropout.update(output=output))
 
     def blend(self, label_loss: Tensor, logits: Tensor, images: Tensor) -> Tensor:
         """The loss to train on, for a student that gave `logits` for `images`."""
@@ -78,12 +89,17 @@ def _source(run: Run) -> Run:
 
 @torch.no_grad()
 def _check_features(run: Run, session: Session) -> None:
-    teacher = Teacher(starting_model(run, session).eval(), 1, 1, feature_weight=1)
-    teacher.model(torch.zeros(2, *session.batches.preprocessing.input_size, device=session.hardware.device))
-    if not teacher._features:
+    teacher = Teacher(starting_model(_source(run), session), 1, 1, feature_weight=1)
+    teacher.watch(student := starting_model(run, session))
+    for model in (student, teacher.model):
+        model.eval()(torch.zeros(2, *session.batches.preprocessing.input_size, device=session.hardware.device))
+    widths = [features.shape[-1] for features in teacher._features.values()]
+    if len(set(widths)) != 1:
+        fault = (
+            "the model has {} and its teacher {}".format(*widths) if widths else f"{run.config.model.name} calls none"
+        )
         raise UserError(
-            f"mask.feature_weight compares the inputs of the last nn.Linear, and {run.config.model.name} calls none. "
-            "Add mask.feature_weight=0."
+            f"mask.feature_weight compares the inputs of the last nn.Linear, but {fault}. Set mask.feature_weight=0."
         )
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import maskconv
 from maskconv.machine.world import World
 from maskconv.models import build_model
 from maskconv.runs.identity import plan_runs
@@ -115,6 +116,35 @@ def test_the_features_error_is_added_as_a_share_of_the_teachers_square(configure
     expected = torch.autograd.grad(4 * error, list(student.parameters()), materialize_grads=True)
     added = tuple(after - before for after, before in zip(gradients(4.0), gradients(0.0), strict=True))
     torch.testing.assert_close(added, expected)
+
+
+class ByKeyword(nn.Sequential):
+    def forward(self, x):
+        return self[2](input=self[1](self[0](x)))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_the_features_of_the_teachers_copy_have_no_error_in_spite_of_dropout(inplace, compiled):
+    student, inputs = ByKeyword(nn.Linear(6, 7), nn.Dropout(0.5, inplace), nn.Linear(7, 5)), torch.randn(8, 6)
+    teacher = Teacher(copy.deepcopy(student).eval(), weight=0.0, temperature=1.0, feature_weight=1.0)
+    teacher.watch(student)
+    forward = torch.compile(student, backend="aot_eager", fullgraph=True) if compiled else student
+    for _ in range(2):
+        assert teacher.blend(torch.zeros(()), forward(inputs), inputs) == 0
+    student[0].bias.detach().add_(1)
+    assert teacher.blend(torch.zeros(()), forward(inputs), inputs) > 0
+
+
+def test_a_student_with_fewer_features_than_its_teacher_is_refused_before_training(configure, tmp_path):
+    dense, images = build_model("resnet20", 10), torch.randn(1, 3, 8, 8)
+    torch.save(dense.state_dict(), tmp_path / "dense.pth")
+    small = maskconv.shrink(maskconv.prune(dense, 0.5, pattern="channel", example_input=images), images)
+    torch.save(small.state_dict(), tmp_path / "small.pth")
+    files = f"model.weights={tmp_path / 'small.pth'}", f"mask.teacher={tmp_path / 'dense.pth'}"
+    with pytest.raises(UserError, match="the model has 32 and its teacher 64"):
+        train_arms(configure("mask=none", *files, "mask.feature_weight=4"))
+    assert not (tmp_path / "runs").exists()
 
 
 def test_a_file_teaches_and_its_contents_identify_the_run(configure, tmp_path):
