@@ -16,26 +16,30 @@ TEST_SHARE = 0.2  # of data that comes without a test set
 Limits = tuple[int | None, int | None]
 
 
-def list_images(path: Path) -> Listing | None:
+def list_images(path: Path, training: bool = True) -> Listing | None:
+    """For `training`, a split's file brings the other splits beside it, and two classes are needed."""
     if path.is_file():
         if path.suffix.lower() == ".parquet":
-            beside = shards.find_shards(path.parent)
-            return shards.list_shards(beside if len(beside) > 1 else {"train": [path]})
+            beside = shards.find_shards(path.parent) if training else {}
+            is_split = len(beside) > 1 and path not in beside.get("", ())
+            return shards.list_shards(beside if is_split else {"train": [path]}, training)
         if path.suffix.lower() not in (".csv", ".tsv"):
             return None
+        if not training:
+            return table.list_tables(path.parent, {path: table.split_of(path)}, training)
         beside_it = table.named_tables(path.parent)
-        return table.list_tables(path.parent, beside_it if path in beside_it else {path: "train"})
+        return table.list_tables(path.parent, beside_it if path in beside_it else {path: "train"}, training)
     train = folders.subfolder(path, "train")
     if train and len(folders.class_folders(train)) > 1:
         return folders.scan(train, folders.test_folder(path))
     if tables := table.named_tables(path):
-        return table.list_tables(path, tables)
-    if splits := shards.find_shards(path):
-        return shards.list_shards(splits)
+        return table.list_tables(path, tables, training)
+    if splits := shards.find_shards(path, training):
+        return shards.list_shards(splits, training)
     subfolders = folders.class_folders(path)
     has_classes = "images" not in subfolders and sum(not folders.SPLIT_LIKE.search(key) for key in subfolders) > 1
-    if not has_classes and (tables := table.only_table(path)):
-        return table.list_tables(path, tables)
+    if not has_classes and (only := table.only_table(path)):
+        return list_images(only, training)
     if train and (folders.class_folders(train) or len(subfolders) == 1 or folders.test_folder(path)):
         return folders.scan(train, folders.test_folder(path))
     return folders.scan_unsplit(path) if len(subfolders) > 1 else None

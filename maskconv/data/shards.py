@@ -116,7 +116,7 @@ class Unpacked(Source):
         return offsets
 
 
-def find_shards(root: Path) -> dict[str, list[Path]]:
+def find_shards(root: Path, training: bool = True) -> dict[str, list[Path]]:
     """The Parquet files in `root` or up to two folders below it, by the split that their paths name."""
     splits = defaultdict(list)
     for path in sorted(path for depth in range(3) for path in root.glob("*/" * depth + "*.[pP][aA][rR][qQ]*")):
@@ -126,10 +126,12 @@ def find_shards(root: Path) -> dict[str, list[Path]]:
             splits[names[-1] if names else ""].append(path)
     if list(splits) == [""]:
         return {"train": splits[""]}
-    return splits if "train" in splits else {}
+    if "train" in splits:
+        return splits
+    return {} if training else next(({"train": splits[name]} for name in TEST_FOLDERS if name in splits), {})
 
 
-def list_shards(splits: dict[str, list[Path]]) -> Listing:
+def list_shards(splits: dict[str, list[Path]], training: bool) -> Listing:
     files = splits["train"]
     if files[0].parent != files[-1].parent:
         raise UserError(f"{files[0].parent} and {files[-1].parent} both hold training files. Set data.root to one.")
@@ -137,7 +139,7 @@ def list_shards(splits: dict[str, list[Path]]) -> Listing:
     if unlabelled := [row for row, value in enumerate(values) if value in (None, -1)]:
         raise UserError(f"{source.name(unlabelled[0])} has no label. Give it one, or remove it.")
     labels = {value: label for label, value in enumerate(range(len(names)) if names else sorted(set(values)))}
-    if len(labels) < 2:
+    if not labels or (training and len(labels) < 2):
         raise UserError(f"{files[0]} has {len(labels)} classes, and training needs at least 2.")
 
     def labelled(source: Shards, values: list[Any]) -> Labelled:

@@ -31,6 +31,9 @@ _SPLIT_NAMES = {"train": "train", "training": "train", "testing": "test"} | {nam
 _NUMBER = re.compile(r"-?\d+")
 _MISSING = re.compile(r"|#?n/a|nan|null|#(div/0|name|null|num|ref|value)[!?]")
 
+Lines = Iterator[tuple[int, int, list[str]]]
+"""Each row's first and last line, and its cells."""
+
 
 class Row(NamedTuple):
     place: str
@@ -55,16 +58,21 @@ def named_tables(folder: Path) -> dict[Path, str]:
     return tables
 
 
-def only_table(folder: Path) -> dict[Path, str]:
+def split_of(table: Path) -> str:
+    return _SPLIT_NAMES.get(fold(table.stem).removesuffix("_labels"), "train")
+
+
+def only_table(folder: Path) -> Path | None:
     tables = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".csv" and path.name[0] not in ".~")
     if len(tables) > 1:
         raise UserError(f"{folder} holds {tables[0].name} and {tables[1].name}. Set data.root to the one with labels.")
-    return dict.fromkeys(tables, "train")
+    return next(iter(tables), None)
 
 
-def list_tables(folder: Path, tables: dict[Path, str]) -> Listing:
+def list_tables(folder: Path, tables: dict[Path, str], training: bool) -> Listing:
     """Classes and images are ordered as in class folders, so sorting the table changes nothing."""
-    rows = [row for table, split in tables.items() for row in _rows(table, split)]
+    label_headers: set[str] = set()
+    rows = [row for table, split in tables.items() for row in _rows(table, split, label_headers)]
     index = _Index(folder)
     test = next((name for name in TEST_FOLDERS if any(row.split == name and row.label for row in rows)), None)
     labelled: dict[str, Row] = {}
@@ -81,9 +89,9 @@ def list_tables(folder: Path, tables: dict[Path, str]) -> Listing:
             )
 
     _check_strays(list(labelled.values()))
-    spellings = Counter(row.label for row in labelled.values() if row.split == "train")
+    spellings = Counter(row.label for row in labelled.values() if row.split == "train" or not training)
     names = {fold(name): name for name in sorted(spellings, key=lambda name: (spellings[name], name))}
-    if len(names) < 2:
+    if not names or (training and len(names) < 2):
         raise UserError(f"{next(iter(tables))} has {len(names)} training classes, and training needs at least 2.")
     numbered = all(map(_NUMBER.fullmatch, names))
     labels = {key: label for label, key in enumerate(sorted(names, key=int) if numbered else sorted(names))}
@@ -96,14 +104,15 @@ def list_tables(folder: Path, tables: dict[Path, str]) -> Listing:
     return list_files([names[key] for key in labels], train, held)
 
 
-def _rows(table: Path, split: str) -> Iterator[Row]:
+def _rows(table: Path, split: str, label_headers: set[str]) -> Iterator[Row]:
+    """`label_headers` are those of the tables before, and gain this one's."""
     try:
-        text = table.read_text(encoding="utf-8-sig")
-        found = next(filter(None, (_below_header(table, text, mark, split) for mark in _SEPARATORS)), None)
+        text = table.read_text(encoding="utf-8-sig") + "\n\n"  # only an open quote reaches the last, empty line
+        found = next(filter(None, (_below_header(table, text, mark, label_headers) for mark in _SEPARATORS)), None)
     except (UnicodeError, csv.Error) as error:
         raise UserError(f'{table} is not CSV in UTF-8 ({error}). Save it as "CSV UTF-8".') from error
     if found is None:
-        if split != "train":  # a competition's test images have no labels
+        if label_headers:  # a competition's test images have no labels
             log.info("Leaving out %s, which has no column of labels.", table)
             return
         raise UserError(
@@ -112,10 +121,14 @@ def _rows(table: Path, split: str) -> Iterator[Row]:
         )
     header, lines, columns = found
     log.info("%s: files from the column %r, labels from %r.", table, header[columns[0]], header[columns[1]])
-    for number, cells in lines:
+    label_headers.add(fold(header[columns[1]]))
+    last = text.count("\n")
+    for number, end, cells in lines:
         if not any(cells) or cells == header:
             continue
         place = f"Line {number} of {table}"
+        if end == last:
+            raise UserError(f"{place} opens a quote that is never closed. Close it, or remove it.")
         if any(cells[len(header) :]):
             raise UserError(f"{place} has more cells than the header. Put quotes around a cell that holds a separator.")
         file, label, part = ((cells[column : column + 1] or [""])[0] for column in columns)
@@ -125,21 +138,27 @@ def _rows(table: Path, split: str) -> Iterator[Row]:
 
 
 def _below_header(
-    table: Path, text: str, separator: str, split: str
-) -> tuple[list[str], Iterator[tuple[int, list[str]]], tuple[int, int, int]] | None:
+    table: Path, text: str, separator: str, label_headers: set[str]
+) -> tuple[list[str], Lines, tuple[int, int, int]] | None:
     """The header, the numbered lines after it, and the columns of file, label and split. Titles are passed over."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    lines = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-    for number, header in lines:
+    lines = _lines(text, separator)
+    for number, _, header in lines:
         if number > 50:
             break
         file, label, part = (_column(table, header, names) for names in (_FILE_HEADERS, _LABEL_HEADERS, _SPLIT_HEADERS))
         others = [column for column, name in enumerate(header) if name and column not in (file, part)]
-        if label is None and len(others) == 1 and split == "train":  # such as "diagnosis"
-            label = others[0]
+        if label is None and len(others) == 1 and (not label_headers or fold(header[others[0]]) in label_headers):
+            label = others[0]  # such as "diagnosis"
         if file is not None and label is not None:
             return header, lines, (file, label, len(header) if part is None else part)
     return None
+
+
+def _lines(text: str, separator: str) -> Lines:
+    reader, start = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1
+    for cells in reader:
+        yield start, reader.line_num, [cell.strip() for cell in cells]
+        start = reader.line_num + 1
 
 
 def _column(table: Path, header: list[str], patterns: tuple[str, ...]) -> int | None:
@@ -158,7 +177,7 @@ def _class_name(cell: str) -> str:
     text = " ".join(unicodedata.normalize("NFKC", cell).replace("\0", "").split())
     if re.fullmatch(r"-?\d([.,]\d+)?E\+\d\d", text):  # a cell in scientific format
         text = f"{float(text.replace(',', '.')):.15g}"
-    return "" if _MISSING.fullmatch(fold(text)) else _whole(text)
+    return "" if _MISSING.fullmatch(fold(text)) else whole_number(text)
 
 
 def _check_strays(rows: list[Row]) -> None:
@@ -171,7 +190,7 @@ def _check_strays(rows: list[Row]) -> None:
         log.warning("%s is the only one of the class %r. Check its spelling.", alone.place, alone.label)
 
 
-def _whole(text: str) -> str:
+def whole_number(text: str) -> str:
     """One spelling of a whole number: spreadsheets drop leading zeros, and may add decimals."""
     return match[1] + match[2] if (match := re.fullmatch(r"(-?)0*(\d+)([.,]0{1,2})?", text)) else text
 
@@ -184,7 +203,7 @@ class _Index:
         self._paths: dict[str, list[str]] = defaultdict(list)
         for path in image_files(folder)[0]:
             *folders, name = "", *fold(Path(path).relative_to(folder).as_posix()).split("/")
-            for key in {name, _whole(name.rpartition(".")[0])}:
+            for key in {name, stem := name.rpartition(".")[0], whole_number(stem)}:
                 for start in range(len(folders) + 1):
                     self._paths["/".join([*folders[start:], key])].append(path)
 
@@ -195,7 +214,7 @@ class _Index:
         parts = fold(str(written)).split("/")
         # A path from another machine, or from a folder above, keeps at least its last folder.
         endings = ["/".join(parts[start:]) for start in range(max(1, len(parts) - 1))]
-        keys = [f"{row.split}/{endings[0]}", f"/{endings[0]}", *endings, _whole(endings[0]), f"/{parts[-1]}"]
+        keys = [f"{row.split}/{endings[0]}", f"/{endings[0]}", *endings, whole_number(endings[0]), f"/{parts[-1]}"]
         paths = next((self._paths[key] for key in keys if key in self._paths), [])
         if len(paths) > 1:  # as in train_images/ and test_images/
             paths = [path for path in paths if row.split in fold(Path(path).parent.name)] or paths

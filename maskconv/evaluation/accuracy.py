@@ -13,6 +13,7 @@ from maskconv.data.dataset import Stream
 from maskconv.data.feed import Job, Reader, default_workers, feed
 from maskconv.data.folders import fold
 from maskconv.data.images import square
+from maskconv.data.table import whole_number
 from maskconv.evaluation.classifier import Classifier
 from maskconv.evaluation.images import LabelledImages, labelled_images
 from maskconv.utils.errors import UserError
@@ -66,15 +67,19 @@ def _model_labels(images: LabelledImages, classes: tuple[str, ...]) -> Tensor:
         return labels
     known: dict[str, list[int]] = {}
     for label, name in enumerate(classes):
-        known.setdefault(fold(name), []).append(label)
+        known.setdefault(_spelling(name), []).append(label)
     for name in (images.classes[label] for label in labels.unique().tolist()):
-        if len(found := known.get(fold(name), [])) != 1:
+        if len(found := known.get(_spelling(name), [])) != 1:
             raise UserError(
                 f"The class {name!r} in {images.origin} matches {len(found) or 'none'} of the model's, which are "
                 f"{', '.join(classes[:10])}{' and more' if len(classes) > 10 else ''}. Rename or remove it. "
                 "If these images are a copy of the model's own data set, give them with --root."
             )
-    return torch.tensor([known.get(fold(name), [-1])[0] for name in images.classes])[labels]
+    return torch.tensor([known.get(_spelling(name), [-1])[0] for name in images.classes])[labels]
+
+
+def _spelling(name: str) -> str:
+    return whole_number(fold(name))
 
 
 def _squares(split: Split, classifier: Classifier, batch_size: int) -> Iterator[Tensor]:

@@ -81,7 +81,9 @@ def _from_name(run: TrainedRun, data: DataConfig) -> LabelledImages:
 def _from_path(run: TrainedRun, path: Path, limit: int | None, holds_out: bool) -> LabelledImages:
     """Images without a test set are all used, unless the model was trained on them and only some were held out."""
     run.preprocessing.require_files()
-    listing = _list(path)
+    if path.is_dir() and not folders.subfolder(path, "train") and (test := folders.test_folder(path)):
+        path, holds_out = test, False
+    listing = _list(path, holds_out)
     images = listing.test or listing.train
     split = Stream.of(images.source, images.labels, run.preprocessing.decoded_size)
     origin = f"the test set in {path}" if listing.test else f"all of {path}"
@@ -90,15 +92,13 @@ def _from_path(run: TrainedRun, path: Path, limit: int | None, holds_out: bool) 
     return LabelledImages(balanced_sample(split, limit), listing.classes, origin)
 
 
-def _list(path: Path) -> Listing:
+def _list(path: Path, training: bool) -> Listing:
     if not path.exists():
         raise UserError(
             f"{path} does not exist. Say where the run's data is now with --root, or give --data a path or one of "
             f"{', '.join(CIFARS)}."
         )
-    if path.is_dir() and not folders.subfolder(path, "train") and (test := folders.test_folder(path)):
-        path = test
-    if (listing := list_images(path)) is not None:
+    if (listing := list_images(path, training)) is not None:
         return listing
     # Training would refuse a single class.
     for folder in folders.class_folders(path).values() if path.is_dir() else ():

@@ -53,6 +53,12 @@ def test_names_as_labels_and_no_test_set(folders, tmp_path):
     assert load(tmp_path / "all.parquet").fingerprint == load(folders / "train").fingerprint
 
 
+def test_a_file_of_no_split_is_read_without_the_splits_beside_it(folders, hub):
+    write(hub / "data/new.parquet", sorted((folders / "test").rglob("*.png")))
+    assert load(hub / "data/new.parquet").fingerprint == load(folders / "test").fingerprint
+    assert load(hub / "data/train-00000-of-00002.parquet").fingerprint == load(folders).fingerprint
+
+
 def test_a_stream_reads_in_any_order_and_mends_its_copy(folders, hub, cache):
     load(hub, stream=True)
     for copy in cache.glob("*.bin"):

@@ -42,14 +42,15 @@ def test_a_table_as_people_save_it_gives_what_class_folders_give(folders, flat, 
     assert load(root).fingerprint == load(root / "Pets.CSV").fingerprint == load(folders).fingerprint
 
 
-def test_each_split_may_have_its_table_and_its_own_image_of_one_name(folders, tmp_path):
+@pytest.mark.parametrize(("column", "file"), [("label", "{0}"), ("diagnosis", "{1}/{0:03}")])
+def test_each_split_may_have_its_table_and_its_own_image_of_one_name(folders, tmp_path, column, file):
     for split in ("train", "test"):
         (tmp_path / "kaggle" / split).mkdir(parents=True)
         paths = sorted((folders / split).rglob("*.png"))
         for index, path in enumerate(paths):
             shutil.copy(path, tmp_path / f"kaggle/{split}/{index:03}.png")
-        lines = [f"{index},{path.parent.name}" for index, path in enumerate(paths)]
-        (tmp_path / f"kaggle/{split}.csv").write_text("\n".join(["id,label", *lines]))
+        lines = [f"{file.format(index, split)},{path.parent.name}" for index, path in enumerate(paths)]
+        (tmp_path / f"kaggle/{split}.csv").write_text("\n".join([f"id,{column}", *lines]))
     assert load(tmp_path / "kaggle").fingerprint == load(folders).fingerprint
     (tmp_path / "kaggle/test.csv").write_text("id,width\n0,8\n")
     assert (len(load(tmp_path / "kaggle").train), len(load(tmp_path / "kaggle").test)) == (5, 1)
@@ -73,6 +74,7 @@ def test_numbers_are_sorted_as_numbers_and_an_edited_label_is_noticed(flat):
         (b"cat_train_00.png,cat,test", "Line 14 .* for test, but Line 8 "),
         (b"cat_train_00.png,cat,later", "Line 14 .* has the split 'later'"),
         (b"cat_train_00.png,cat,train,big", "Line 14 .* more cells than the header"),
+        (b'cat_train_00.png,cat,"train\ndog_train_00.png,dog,train', "Line 14 .* quote that is never closed"),
         (b"cat_train_00.png,caf\xe9,train", 'Save it as "CSV UTF-8"'),
     ],
 )

@@ -172,6 +172,43 @@ def test_other_images_are_matched_to_the_classes_by_name(evaluated, refused):
     assert "'pink'" in refused("evaluate", "run", "--data", "photos/test")
 
 
+def write_listing(path, files):
+    labels = [file.parent.name for file in files]
+    if path.suffix == ".csv":
+        path.write_text("file,label\n" + "".join(f"{f.parent.name}/{f.name},{f.parent.name}\n" for f in files))
+    else:
+        pq.write_table(pa.table({"image": [{"bytes": file.read_bytes()} for file in files], "label": labels}), path)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_a_named_file_is_evaluated_whatever_lies_beside_it(evaluated, suffix):
+    shutil.copytree("photos/train/red", "photos/val/red")
+    for split in ("train", "test", "val"):
+        write_listing(Path("photos", split + suffix), sorted(Path("photos", split).rglob("*.png")))
+    for split in ("test", "val"):
+        found, expected = (evaluated("run", "--data", f"photos/{split}{end}") for end in (suffix, ""))
+        assert (found["images"], found["loss"]) == pytest.approx((expected["images"], expected["loss"]), rel=1e-5)
+    assert evaluated("run", "--data", f"photos/train{suffix}")["images"] == 48
+
+
+def test_a_copy_of_the_test_set_alone_is_evaluated_whole(evaluated):
+    shutil.copytree("photos/test", "copy/test")
+    assert_as_in_training(evaluated("run", "--root", "copy"))
+    Path("shards").mkdir()
+    for number, name in enumerate(CLASSES):
+        write_listing(Path(f"shards/test-{number}-of-3.parquet"), sorted(Path("photos/test", name).iterdir()))
+    assert_as_in_training(evaluated("run", "--data", "shards"))
+
+
+def test_numbered_classes_match_without_their_leading_zeros(evaluated):
+    for split in ("train", "test"):
+        for number, name in enumerate(CLASSES):
+            Path("photos", split, name).rename(Path("photos", split, f"{number:03}"))
+    folder, _ = train("model.name=mine:Net", "data=folder", "data.root=photos")
+    write_listing(Path("photos/test.csv"), sorted(Path("photos/test").rglob("*.png")))
+    assert_as_in_training(evaluated(folder, "--run-code", "--data", "photos/test.csv"), folder)
+
+
 def test_data_without_a_test_set_is_held_out_as_in_training(evaluated):
     folder, _ = train("model.name=mine:Net", "data=folder", "data.root=photos/train", "data.test_limit=7")
     assert_as_in_training(evaluated(folder, "--run-code"), folder)
