@@ -68,14 +68,19 @@ def _model_labels(images: LabelledImages, classes: tuple[str, ...]) -> Tensor:
     known: dict[str, list[int]] = {}
     for label, name in enumerate(classes):
         known.setdefault(_spelling(name), []).append(label)
+
+    def matches(name: str) -> list[int]:
+        alike = known.get(_spelling(name), [])
+        return [label for label in alike if classes[label] == name] or alike
+
     for name in (images.classes[label] for label in labels.unique().tolist()):
-        if len(found := known.get(_spelling(name), [])) != 1:
+        if len(found := matches(name)) != 1:
             raise UserError(
                 f"The class {name!r} in {images.origin} matches {len(found) or 'none'} of the model's, which are "
                 f"{', '.join(classes[:10])}{' and more' if len(classes) > 10 else ''}. Rename or remove it. "
                 "If these images are a copy of the model's own data set, give them with --root."
             )
-    return torch.tensor([known.get(_spelling(name), [-1])[0] for name in images.classes])[labels]
+    return torch.tensor([(matches(name) or [-1])[0] for name in images.classes])[labels]
 
 
 def _spelling(name: str) -> str:

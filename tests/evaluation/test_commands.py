@@ -209,6 +209,17 @@ def test_numbered_classes_match_without_their_leading_zeros(evaluated):
     assert_as_in_training(evaluated(folder, "--run-code", "--data", "photos/test.csv"), folder)
 
 
+def test_an_exact_class_name_wins_over_one_that_differs_by_zeros(evaluated):
+    for split in ("train", "test"):
+        for name, number in zip(CLASSES, ("1", "01", "2"), strict=True):
+            Path("photos", split, name).rename(Path("photos", split, number))
+    folder, _ = train("model.name=mine:Net", "data=folder", "data.root=photos")
+    for number in ("1", "01", "2"):
+        shutil.copytree(f"photos/test/{number}", f"only{number}/{number}")
+    losses = [evaluated(folder, "--run-code", "--data", f"only{number}")["loss"] for number in ("1", "01", "2")]
+    assert np.mean(losses) == pytest.approx(evaluated(folder, "--run-code")["loss"], rel=1e-5)
+
+
 def test_data_without_a_test_set_is_held_out_as_in_training(evaluated):
     folder, _ = train("model.name=mine:Net", "data=folder", "data.root=photos/train", "data.test_limit=7")
     assert_as_in_training(evaluated(folder, "--run-code"), folder)
