@@ -20,7 +20,7 @@ import maskconv
 from maskconv.config.compose import compose
 from maskconv.data import Dataset, load_dataset
 from maskconv.machine.allocator import tune_allocator
-from maskconv.models import build_model
+from maskconv.models import build_model, resolve_weights
 from maskconv.training.experiment import train_arms
 from maskconv.utils.files import save_tensors, write_text
 
@@ -82,23 +82,11 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/compression"))
     parser.add_argument("--train", action="store_true", help="also train, for one or two epochs each: hours on a CPU")
     parser.add_argument("--only", action="append", metavar="TEXT", help="the rows with this in their name")
-    options = parser.parse_args()
-    tune_allocator()
-    dataset = load_dataset("cifar100", options.root)
-    calibration = prepared(dataset, dataset.train.images[training_sample(dataset, SAMPLES)])
-    test = prepared(dataset, dataset.test.images)
-
-    unmatched = set(options.only or ())
-
-    def is_wanted(name: str) -> bool:
-        unmatched.difference_update(found := [text for text in options.only or [""] if text in name])
-        return bool(found)
+    options = parser.parse_intermixed_args()
 
     def without_training(name: str, method: Callable[..., object], keep: Path | None = None) -> None:
-        if not is_wanted(name):
-            return
         record = options.output / f"{name.replace(':', ' of ')}.json"
-        if not record.exists():
+        if not record.exists() or json.loads(record.read_bytes()).get("weights") != digest:
             model = build_model("resnet50", 100, "imagenet", options.weights).eval()
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             start = time.process_time()
@@ -106,35 +94,47 @@ def main() -> None:
             minutes = (time.process_time() - start) / 60
             if keep is not None:
                 save_tensors(keep, model.state_dict())
-            write_text(record, json.dumps({"top1": top1(model, test, dataset.test.labels), "minutes": minutes}))
+            accuracy = top1(model, test, dataset.test.labels)
+            write_text(record, json.dumps({"top1": accuracy, "minutes": minutes, "weights": digest}))
         print("| {} | {top1:.2f} | {minutes:.1f} |".format(name, **json.loads(record.read_bytes())), flush=True)
 
     def with_training(name: str, weights: object, epochs: int, *overrides: str) -> None:
-        if not is_wanted(name):
-            return
         common = ["experiment=recover", f"epochs={epochs}", "baseline=false", f"output='{options.output}'"]
         root = [f"data.root='{options.root}'"] if options.root else []
         (result,) = train_arms(compose([*common, *root, f"model.weights='{weights}'", *overrides, *options.overrides]))
         print(f"| {name} | {result.top1:.2f} | {result.sparsity:.1%} | {result.epochs} |", flush=True)
 
-    files = {name: options.output / f"compressed-{index}.pt" for index, name in enumerate(GOALS)}
+    untrained: list[tuple] = [("dense", lambda *_: None)]
+    trained: list[tuple] = [(f"dense, epochs={epochs}", options.weights, epochs, "mask=stock") for epochs in (1, 2)]
+    teacher = f"mask.teacher='{options.weights}'", "mask.feature_weight=4"
+    for index, (name, goal) in enumerate(GOALS.items()):
+        file = options.output / f"compressed-{index}.pt"
+        untrained.append((f"compress, {name}", partial(maskconv.compress, **goal), file))
+        if name in EPOCHS:
+            trained.append((f"compress, {name}", file, EPOCHS[name], "mask=file", f"mask.path='{file}'", *teacher))
+    untrained += [(f"torch.nn.utils.prune, {s:.0%}", partial(by_torch_prune, sparsity=s)) for s in (0.5, 0.8, 0.9)]
+    untrained += [("Torch-Pruning, 30% of MACs", partial(by_torch_pruning, macs=0.3))]
+    trained += [(schedule, options.weights, 1, *f"mask={schedule}".split()) for schedule in SCHEDULES]
+
+    names = [row[0] for row in untrained + (trained if options.train else [])]
+    for text in options.only or ():
+        if not any(text in name for name in names):
+            parser.error(f"no row has {text!r} in its name. Add --train, or choose from: {'; '.join(names)}")
+    wanted = {name for name in names if any(text in name for text in options.only or [""])}
+
+    tune_allocator()
+    digest, dataset = resolve_weights("resnet50", options.weights), load_dataset("cifar100", options.root)
+    calibration = prepared(dataset, dataset.train.images[training_sample(dataset, SAMPLES)])
+    test = prepared(dataset, dataset.test.images)
     print("| Method | Top-1 | Minutes of CPU time |\n| --- | ---: | ---: |")
-    without_training("dense", lambda *_: None)
-    for name, goal in GOALS.items():
-        without_training(f"compress, {name}", partial(maskconv.compress, **goal), files[name])
-    for sparsity in (0.5, 0.8, 0.9):
-        without_training(f"torch.nn.utils.prune, {sparsity:.0%}", partial(by_torch_prune, sparsity=sparsity))
-    without_training("Torch-Pruning, 30% of MACs", partial(by_torch_pruning, macs=0.3))
+    for row in untrained:
+        if row[0] in wanted:
+            without_training(*row)
     if options.train:
         print("\n| Method, one seed | Top-1 | Sparsity | Epochs |\n| --- | ---: | ---: | ---: |")
-        with_training("dense", options.weights, max(EPOCHS.values()), "mask=stock")
-        teacher = f"mask.teacher='{options.weights}'", "mask.feature_weight=4"
-        for name, epochs in EPOCHS.items():
-            with_training(f"compress, {name}", files[name], epochs, "mask=file", f"mask.path='{files[name]}'", *teacher)
-        for schedule in SCHEDULES:
-            with_training(schedule, options.weights, 1, *f"mask={schedule}".split())
-    if unmatched:
-        parser.error(f"no row has {unmatched.pop()!r} in its name. The schedules' rows need --train.")
+        for row in trained:
+            if row[0] in wanted:
+                with_training(*row)
 
 
 if __name__ == "__main__":
