@@ -34,7 +34,7 @@ GOALS: dict[str, dict] = {
 }
 EPOCHS = {"80%": 2, "50%": 1, "90%": 2, "30% of MACs, by channels": 1}
 # Gradual pruning gets as many updates as GraNet makes in one epoch.
-SCHEDULES = ["magnitude_90", "gradual_90 mask.every=20", "granet_90", "acdc_90", "st3_90", "feather_90"]
+SCHEDULES = ["magnitude_90", "gradual_90 mask.every=20", "granet_90", "acdc_90", "st3_90", "feather_90", "compress_90"]
 
 
 def prepared(dataset: Dataset, pixels: Tensor, side: int = SIDE) -> list[Tensor]:
