@@ -11,28 +11,32 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 ENVIRONMENT = Path(os.environ.get("MASKCONV_VENV", ROOT / ".venv")).absolute()
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+FULL = ".[dev]"  # serves every task
 
 # For each task, the arguments that Python runs with. Those from the command line go to the last.
 TASKS = {
     "demo": [["train.py", "experiment=demo"]],
     "train": [["train.py"]],
-    "test": [["-m", "pytest", "-q", "-n", "2"]],
+    "test": [["-m", "pytest", "-q", "-n", "2", "--dist", "worksteal"]],
     "lint": [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
 }
 
 
+def stamp_of(target: str) -> Path:
+    return ENVIRONMENT / f"installed-{hashlib.sha256(target.encode()).hexdigest()[:8]}"
+
+
 def install(target: str) -> None:
     """Install `target` unless this pyproject.toml has been installed from this checkout already."""
-    stamp = ENVIRONMENT / f"installed-{hashlib.sha256(target.encode()).hexdigest()[:8]}"
     state = f"{ROOT}\n{(ROOT / 'pyproject.toml').read_text(encoding='utf-8')}"
-    if stamp.exists() and stamp.read_text(encoding="utf-8") == state:
+    if any(stamp.exists() and stamp.read_text(encoding="utf-8") == state for stamp in map(stamp_of, (target, FULL))):
         return
     print(f"Installing into {ENVIRONMENT}. The first time, this takes some minutes and several GB.", flush=True)
     if not (ENVIRONMENT / PYTHON.parent.name / ("pip.exe" if os.name == "nt" else "pip")).exists():
         # Unlike `venv.create`, the command links the interpreter. Some builds of Python do not work as a copy.
         subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT], check=True)
     subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", "--editable", target], cwd=ROOT, check=True)
-    stamp.write_text(state, encoding="utf-8")
+    stamp_of(target).write_text(state, encoding="utf-8")
 
 
 def run(arguments: list[str], variables: dict[str, str] | None) -> int:
@@ -54,7 +58,7 @@ def main() -> int:
     # Two test processes with a thread each are quicker than one with two.
     variables = {"OMP_NUM_THREADS": "1", **os.environ} if options.task == "test" else None
     try:
-        install(".[dev]" if options.task in ("test", "lint") else ".")
+        install(FULL if options.task in ("test", "lint") else ".")
     except subprocess.CalledProcessError:
         sys.exit("The installation failed; the message above says why. The same command tries again.")
     except KeyboardInterrupt:

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from maskconv.config.compose import compose
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+gc.set_threshold(50_000)  # a full collection walks all of torch's objects, so make them rare
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=50, suppress_health_check=list(HealthCheck)
