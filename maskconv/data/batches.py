@@ -122,7 +122,7 @@ class Batches:
         parts = [slice(start, start + size) for start in range(0, len(numbers), size)]
         if isinstance(split, Stream):
             jobs = (Job(list(numbers[part])) for part in parts)
-            pixels = feed(Reader(split), jobs, min(self._workers, len(parts) // 2))
+            pixels = feed(Reader(split), jobs, min(self._workers, len(parts) // 2), self._hardware.device)
         else:
             pixels = (split.images[share][part] for part in parts)
         for images, part in zip(pixels, parts, strict=True):
@@ -138,11 +138,11 @@ class Batches:
     def _fed(self, reader: Reader, seed: int, step: int) -> Tensor:
         if self._feed is None or self._next != (seed, step):
             self.close()
-            self._feed = feed(reader, self._jobs(seed, step), self._workers)
+            self._feed = feed(reader, self._jobs(seed, step), self._workers, self._hardware.device)
         self._next = None  # an error ends the feed
         pixels = next(self._feed)
         self._next = seed, step + 1
-        return pixels.to(self._hardware.device)
+        return pixels
 
     def _jobs(self, seed: int, step: int) -> Iterator[Job]:
         """The images of each step from `step` on. Partners that other processes train on come after this one's own."""

@@ -3,21 +3,19 @@
 Each image is seeded by its place, so a batch does not depend on the number of workers or on where reading began.
 """
 
-import multiprocessing
 import os
-import signal
-import threading
 from collections.abc import Generator, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from maskconv.data.dataset import Stream
 from maskconv.data.images import square
 from maskconv.data.seeds import derive_seed, seed_all
 from maskconv.data.transforms import Transforms
+from maskconv.data.workers import start_workers
 from maskconv.utils.calling import kept_random_state
 from maskconv.utils.errors import UserError
 
@@ -32,7 +30,7 @@ class Job(NamedTuple):
     epoch: int = 0
 
 
-class Reader(torch.utils.data.Dataset[Tensor | UserError]):
+class Reader(torch.utils.data.Dataset[Tensor | np.ndarray | UserError]):
     def __init__(self, split: Stream, transforms: Transforms | None = None) -> None:
         self._source, self._rows, self._side = split.source, split.rows.numpy(), split.images.shape[-1]
         self._transforms = transforms
@@ -48,24 +46,36 @@ class Reader(torch.utils.data.Dataset[Tensor | UserError]):
                 images.append(pixels.permute(1, 2, 0))
         return torch.stack(images)
 
-    def __getitem__(self, job: Job) -> Tensor | UserError:
+    def __getitem__(self, job: Job) -> Tensor | np.ndarray | UserError:
+        """`read`, in a worker."""
         try:
-            return self.read(job)
+            images = self.read(job)
         except UserError as error:  # raised in a worker, its message would be buried in the worker's traceback
             return error
+        # Left to the worker's queue, a lack of shared memory would drop the batch, and the run would wait for ever.
+        try:
+            return images.share_memory_()
+        except RuntimeError:
+            return images.numpy()  # an array goes through the pipe
 
 
-def feed(reader: Reader, jobs: Iterable[Job], workers: int) -> Generator[Tensor, None, None]:
-    """Each job's images. Closing the generator ends the workers."""
-    if not workers:
-        yield from map(reader.read, jobs)
-        return
-    # Without a generator of its own, a DataLoader takes a number from the global one.
-    options: dict[str, Any] = {"worker_init_fn": _leave_signals_to_the_parent, "generator": torch.Generator()}
-    for images in DataLoader(reader, batch_size=None, sampler=jobs, num_workers=workers, **options):
-        if isinstance(images, UserError):
-            raise images
-        yield images
+def feed(reader: Reader, jobs: Iterable[Job], workers: int, device: torch.device) -> Generator[Tensor, None, None]:
+    """Each job's images, on `device`. Closing the generator ends the workers."""
+    is_gpu = device.type == "cuda"
+    pins = is_gpu and can_pin()  # a copy from pinned memory does not make the host wait
+    for batch in start_workers(reader, jobs, workers, pins) if workers else map(reader.read, jobs):
+        if isinstance(batch, UserError):
+            raise batch
+        images = torch.as_tensor(batch)
+        yield (images.pin_memory() if pins else images).to(device, non_blocking=is_gpu)
+
+
+def can_pin() -> bool:
+    """Some systems limit or lack page-locked memory. A copy from ordinary memory is as right, only slower."""
+    try:
+        return torch.empty(1).pin_memory().is_pinned()
+    except RuntimeError:
+        return False
 
 
 def default_workers(device: torch.device) -> int:
@@ -73,18 +83,3 @@ def default_workers(device: torch.device) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return max(1, min(16, cores // 8 if device.type == "cpu" else cores - 1))
-
-
-def _leave_signals_to_the_parent(_: int) -> None:
-    """Ctrl-C and a cluster's SIGTERM reach the workers too, but the run needs them until it has saved its state."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if not hasattr(signal, "sigwaitinfo") or (parent := multiprocessing.parent_process()) is None:
-        return
-
-    def obey_the_parent() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
-            pass
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    threading.Thread(target=obey_the_parent, daemon=True).start()

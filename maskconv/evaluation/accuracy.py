@@ -93,4 +93,4 @@ def _squares(split: Split, classifier: Classifier, batch_size: int) -> Iterator[
         return (torch.stack([square(image, side) for image in batch]) for batch in split.images.split(batch_size))
     jobs = [Job(numbers.tolist()) for numbers in torch.arange(len(split)).split(batch_size)]
     workers = min(default_workers(classifier.device), len(jobs) // 2)
-    return (images.permute(0, 3, 1, 2) for images in feed(Reader(split), jobs, workers))
+    return (images.permute(0, 3, 1, 2) for images in feed(Reader(split), jobs, workers, torch.device("cpu")))

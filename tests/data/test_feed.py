@@ -5,7 +5,9 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 from dataclasses import asdict
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,10 +16,13 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from maskconv.config.data import AugmentConfig
-from maskconv.data import Preprocessing, decoding, load_data, load_dataset
+from maskconv.data import Preprocessing, decoding, load_data, load_dataset, workers
 from maskconv.data.batches import Batches
 from maskconv.data.dataset import Stream
+from maskconv.data.feed import Job, Reader, can_pin, feed
+from maskconv.data.source import Tensors
 from maskconv.data.transforms import Transforms
+from maskconv.data.workers import start_workers
 from maskconv.machine.hardware import Hardware
 from maskconv.machine.world import World
 from maskconv.utils.errors import UserError
@@ -101,7 +106,7 @@ def test_random_resized_crops_vary_and_reach_beyond_the_central_square(batches, 
     assert (right - left).min() > 90
 
 
-@pytest.mark.skipif(not hasattr(signal, "sigwaitinfo"), reason="needs sigwaitinfo")
+@pytest.mark.skipif(sys.platform == "win32", reason="needs kill")
 def test_workers_end_with_close_and_not_with_a_signal_meant_for_the_run(batches, own):
     name = own(
         """
@@ -119,6 +124,61 @@ def test_workers_end_with_close_and_not_with_a_signal_meant_for_the_run(batches,
     assert len(set(multiprocessing.active_children()) - before) == 1
     made.close()
     assert set(multiprocessing.active_children()) == before
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs kill")
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_worker_that_is_still_starting_outlives_the_runs_signals(monkeypatch, method):
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda: method)
+    before = set(multiprocessing.active_children())
+    letters = start_workers("abc", [2, 0], workers=1, pin_memory=False)
+    (worker,) = set(multiprocessing.active_children()) - before
+    for number in (signal.SIGINT, signal.SIGTERM):
+        os.kill(worker.pid, number)
+    assert list(letters) == ["c", "a"]
+    assert not signal.pthread_sigmask(signal.SIG_BLOCK, ())
+
+
+@pytest.mark.skipif(multiprocessing.get_all_start_methods()[0] != "fork", reason="only forks share open files")
+@pytest.mark.parametrize("mode", ["rb", "r+b"])
+def test_workers_have_their_own_positions_in_files_that_are_open_already(tmp_path, mode):
+    class NextByte:
+        def __getitem__(self, _):
+            return file.read(1)
+
+    (tmp_path / "archive").write_bytes(b"abcdef")
+    with (tmp_path / "archive").open(mode, buffering=0) as file:
+        file.read(1)
+        assert list(start_workers(NextByte(), range(4), workers=2, pin_memory=False)) == [b"b", b"b", b"c", b"c"]
+        assert file.read(1) == b"b"
+
+
+@pytest.mark.skipif(multiprocessing.get_all_start_methods()[0] != "fork", reason="the workers must inherit a patch")
+def test_without_shared_memory_the_batches_are_the_same(batches, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("No space left on device")
+
+    expected = batches("data.stream=true").train(0, 0)
+    monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", refuse)
+    monkeypatch.setattr(workers, "DataLoader", partial(workers.DataLoader, timeout=60))  # a fault here is a hang
+    assert_equal(batches("data.stream=true", "data.workers=1").train(0, 0), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_fed_batch_reaches_the_gpu_without_a_wait(monkeypatch, count):
+    images = torch.randint(256, (4, 3, 8, 8), dtype=torch.uint8)
+    reader = Reader(Stream.of(Tensors(images), [0] * 4, 8))
+    copies, to = [], torch.Tensor.to
+
+    def watched(tensor, *arguments, **options):
+        copies.append((tensor.is_pinned(), options.get("non_blocking")))
+        return to(tensor, *arguments, **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", watched)
+    (batch,) = feed(reader, [Job([0, 1, 2, 3])], count, torch.device("cuda"))
+    assert copies == [(can_pin(), True)]
+    assert_equal(batch.cpu(), images.permute(0, 2, 3, 1))
 
 
 def test_a_file_that_breaks_in_a_worker_is_named_in_one_line(batches, root):
