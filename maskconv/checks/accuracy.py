@@ -1,4 +1,4 @@
-"""A paired non-inferiority test of accuracies over seeds."""
+"""A paired non-inferiority test of accuracies, with the noise of the seeds and of the test set."""
 
 import math
 import statistics
@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 
 from maskconv.checks.report import count
+from maskconv.checks.sampling import NO_ERROR, SamplingError, error_from_counts
 
 Outcome = Literal["PASS", "REGRESSION", "INCONCLUSIVE"]
 
@@ -32,9 +33,10 @@ class Verdict:
         difference: The mean of candidate minus baseline. A loss is negative.
         interval: The 95% confidence interval of `difference`.
         seeds_needed: How many seeds in all would settle the matter four times in five, if the difference and
-            the noise stay as they are. None if a thousand would not.
+            the noise stay as they are. None if a thousand would not, or if `limited_by_images`.
         assumed_noise: With one seed, the standard deviation between seeds that was assumed. Otherwise None.
         baseline_at_chance: With some seed the baseline learnt nothing, so the difference shows nothing.
+        limited_by_images: The test set's own noise sets the interval, as it is larger than that of the seeds.
     """
 
     outcome: Outcome
@@ -46,6 +48,7 @@ class Verdict:
     assumed_noise: float | None = None
     strict: bool = False
     baseline_at_chance: bool = False
+    limited_by_images: bool = False
 
     @property
     def ok(self) -> bool:
@@ -67,6 +70,8 @@ class Verdict:
             f"{self.outcome}: {self.difference:+.2f} points (95% interval {low:+.2f} to {high:+.2f}) "
             f"over {count(self.seeds, 'seed')}, with a tolerance of {self.tolerance:g}."
         )
+        if self.limited_by_images:
+            return text + " The test set's own noise sets that interval, and more test images would narrow it."
         if self.assumed_noise:
             text += f" One seed cannot measure noise: this assumes {self.assumed_noise:g} points between seeds."
         if self.outcome == "INCONCLUSIVE" and self.seeds_needed is None:
@@ -98,7 +103,8 @@ def verdict(
         strict: Make `ok` false on INCONCLUSIVE too.
         chance: The accuracy of always naming the commonest class: 1 for CIFAR-100. Unless the baseline is over a
             point above it with every seed, the outcome is INCONCLUSIVE and `ok` is false.
-        test_images: The size of the test set. With it, the baseline must also be above `chance` by more than luck.
+        test_images: The size of the test set. Give it: the interval then counts that set's own noise, and the
+            baseline must be above `chance` by more than luck.
     """
     before, after = _accuracies(baseline, "baseline"), _accuracies(candidate, "candidate")
     if len(before) != len(after):
@@ -111,15 +117,18 @@ def verdict(
             raise ValueError(f"{name} must be zero or more points of accuracy, not {value}.")
     if chance is not None and not 0 <= chance <= 100:
         raise ValueError(f"chance must be an accuracy from 0 to 100 percent, not {chance}.")
-    if test_images is not None and (chance is None or not 1 <= test_images < math.inf):
-        raise ValueError(f"test_images={test_images} must be at least 1, and needs chance, such as 10 for ten classes.")
+    if test_images is not None and not 1 <= test_images < math.inf:
+        raise ValueError(f"test_images={test_images} must be at least 1.")
+    if test_images is not None and not all(0 <= accuracy <= 100 for accuracy in before + after):
+        raise ValueError(f"With test_images, the accuracies must be from 0 to 100 percent, not {before} and {after}.")
     if 0 < max(before + after) <= 1 and tolerance >= 0.25:
         warnings.warn(
             f"The accuracies look like fractions, so tolerance={tolerance:g} allows nearly any loss. Give percent.",
             stacklevel=2,
         )
     floor = -math.inf if chance is None else chance_ceiling(chance, test_images)
-    return paired_test(before, after, tolerance, noise, strict, floor)
+    sampling = NO_ERROR if test_images is None else error_from_counts(before, after, test_images)
+    return paired_test(before, after, tolerance, noise, strict, floor, sampling)
 
 
 def chance_ceiling(chance: float, test_images: int | None) -> float:
@@ -139,36 +148,52 @@ def paired_test(
     noise: float = ASSUMED_NOISE,
     strict: bool = False,
     floor: float = -math.inf,
+    sampling: SamplingError = NO_ERROR,
 ) -> Verdict:
     """`verdict`, for arguments that are known to be sound. A baseline at or under `floor` learnt nothing."""
     differences = [after - before for before, after in zip(baseline, candidate, strict=True)]
     seeds, mean = len(differences), statistics.fmean(differences)
     spread = statistics.stdev(differences) if seeds > 1 else noise * math.sqrt(2)
-    margin = _student(_QUANTILE, seeds - 1 or math.inf) * spread / math.sqrt(seeds)
+    by_seeds = _student(_QUANTILE, seeds - 1 or math.inf) * spread / math.sqrt(seeds)
+    by_images = _student(_QUANTILE, math.inf) * sampling.typical
+    # Not their sum: what seeds differ by already holds the luck that each had with the test images.
+    margin, limited = max(by_seeds, by_images), by_images > by_seeds
     # Rounded, so that 76.1 - 77.1 is neither more nor less than one point.
     low, high = round(mean - margin, 10), round(mean + margin, 10)
     assumed = noise if seeds == 1 else None
     # Seeds share their test images, so each is judged alone. The slack is for accuracies computed in float32.
     if min(baseline) <= floor + 1e-4:
-        return Verdict("INCONCLUSIVE", mean, (low, high), tolerance, seeds, None, assumed, strict, True)
+        return Verdict("INCONCLUSIVE", mean, (low, high), tolerance, seeds, None, assumed, strict, True, limited)
     outcome: Outcome = "INCONCLUSIVE"
     if low > -tolerance or low >= 0:
         outcome = "PASS"
-    elif high < -tolerance and _is_surely_worse(baseline, candidate, mean, spread):
+    elif high < -tolerance and (
+        exceeds_luck(-mean, seeds, noise, sampling)
+        if seeds == 1
+        else exceeds_luck(-mean, seeds, 0, sampling) and _is_surely_worse(baseline, candidate, mean, spread)
+    ):
         outcome = "REGRESSION"
-    needed = _seeds_needed(abs(round(mean + tolerance, 10)), spread, seeds) if outcome == "INCONCLUSIVE" else seeds
-    return Verdict(outcome, mean, (low, high), tolerance, seeds, needed, assumed, strict)
+    needed: int | None = seeds
+    if outcome == "INCONCLUSIVE":
+        needed = None if limited else _seeds_needed(abs(round(mean + tolerance, 10)), spread, seeds)
+    return Verdict(outcome, mean, (low, high), tolerance, seeds, needed, assumed, strict, False, limited)
+
+
+def exceeds_luck(loss: float, seeds: int, noise: float, sampling: SamplingError) -> bool:
+    """Whether equally good models would be `loss` apart under once in a hundred times, with `noise` between seeds."""
+    by_seeds = 2 * noise**2 / seeds
+    # On a large test set, about half of the variance between seeds is that set's own, which must not count twice.
+    variance = max(by_seeds, by_seeds / 2 + sampling.largest**2)
+    return loss > _student(1 - _FALSE_ALARMS, math.inf) * math.sqrt(variance)
 
 
 def _is_surely_worse(baseline: list[float], candidate: list[float], mean: float, spread: float) -> bool:
-    """Whether there is any loss at all, at a level that holds however large the noise is beside the tolerance.
+    """Whether two or more seeds show any loss, at a level that holds however large the noise is beside the tolerance.
 
     With three seeds the paired test alone would miss a five-point loss too often at this level. So it shares the
     level with Welch's test, which has up to twice the degrees of freedom.
     """
     seeds = len(baseline)
-    if seeds == 1:
-        return -mean > _student(1 - _FALSE_ALARMS, math.inf) * spread
     quantile = 1 - _FALSE_ALARMS / 2
     if -mean > _student(quantile, seeds - 1) * spread / math.sqrt(seeds):
         return True

@@ -21,6 +21,7 @@ _BASELINE_COLOUR = "#333333"
 _PALEST = 0.6  # share of white
 _MOST_LAYER_NAMES = 60
 _MOST_MARKED_EPOCHS = 11
+_LEAST_POINTS = 2  # of top-1 on an axis, so that noise does not look like a slope
 _LARGEST_SHOWN = 1e30  # a diverging loss ends near the largest float, where no axis can be computed
 _CURVES = (
     ("top1", "Learning curves: test top-1", "top-1 (%)"),
@@ -83,6 +84,7 @@ class Chart:
 
 
 Lines = list[tuple[Row, Pen]]
+_TOLERANCE_PEN = Pen("#888888", "dashed")
 
 
 def choose_pens(study: Study) -> Lines:
@@ -110,12 +112,10 @@ def plan_charts(lines: Lines) -> Iterator[Chart]:
             epochs = _axis("epoch", (point.x for line in curves for point in line.points), integer=True)
             yield Chart(name, caption, epochs, _height(label, curves), curves)
     tradeoffs = _tradeoffs(lines, "sparsity")
-    yield Chart(
-        "sparsity", "Accuracy against sparsity", _shares("sparsity"), _height("top-1 (%)", tradeoffs), tradeoffs
-    )
+    yield Chart("sparsity", "Accuracy against sparsity", _shares("sparsity"), _accuracy_axis(tradeoffs), tradeoffs)
     if tradeoffs := _tradeoffs(lines, "macs"):
         macs = _axis("live MACs", [0, *(point.x for line in tradeoffs for point in line.points)], abbreviated)
-        yield Chart("macs", "Accuracy against live MACs", macs, _height("top-1 (%)", tradeoffs), tradeoffs)
+        yield Chart("macs", "Accuracy against live MACs", macs, _accuracy_axis(tradeoffs), tradeoffs)
     if masked := [(row, pen) for row, pen in lines if row.series.first.arm == "masked" and row.series.densities()]:
         yield _densities(masked)
 
@@ -138,7 +138,7 @@ def _curves(lines: Lines, name: str) -> list[Line]:
 
 
 def _tradeoffs(lines: Lines, cost: str) -> list[Line]:
-    """A line for each method, with the standard deviation over seeds at each point."""
+    """A line for each method, with the standard deviation over seeds at each point, and each tolerance."""
     pens = {id(row): pen for row, pen in lines}
     tradeoffs = []
     for rows in _by_method(row for row, _ in lines if row.series.measured(cost)):
@@ -148,7 +148,12 @@ def _tradeoffs(lines: Lines, cost: str) -> list[Line]:
         ]
         is_baseline = rows[0].series.first.arm == "stock"
         tradeoffs.append(Line(_method_label(rows), pens[id(rows[-1])], points, is_level=is_baseline))
-    return tradeoffs
+    tolerances = sorted({row.verdict.tolerance for row, _ in lines if row.verdict is not None} - {0})
+    return tradeoffs + [
+        Line(f"tolerance of {tolerance:g}", _TOLERANCE_PEN, [Point(level.x, level.y - tolerance)], False, True)
+        for level in (line.points[0] for line in tradeoffs if line.is_level)
+        for tolerance in tolerances
+    ]
 
 
 def _method_label(rows: list[Row]) -> str:
@@ -177,6 +182,13 @@ def _shares(label: str) -> Axis:
 def _height(label: str, lines: list[Line]) -> Axis:
     points = [point for line in lines for point in line.points if point.is_shown]
     return _axis(label, (point.y + side * point.error for point in points for side in (-1, 1)))
+
+
+def _accuracy_axis(lines: list[Line]) -> Axis:
+    points = [point for line in lines for point in line.points]
+    ends = [point.y + side * point.error for point in points for side in (-1, 1)]
+    middle = (min(ends) + max(ends)) / 2
+    return _axis("top-1 (%)", [*ends, middle - _LEAST_POINTS / 2, min(100, middle + _LEAST_POINTS / 2)])
 
 
 def _axis(label: str, values: Iterable[float], text: Callable[[float], str] = "{:g}".format, **options: Any) -> Axis:

@@ -58,7 +58,7 @@ def draw(chart: Chart, study: Study) -> Figure:
     for line in chart.lines:
         colour, points = line.pen.colour, line.points
         if line.is_level:
-            axes.axhline(points[0].y, color=colour, linewidth=0.7)
+            axes.axhline(points[0].y, color=colour, linewidth=0.7, linestyle=line.pen.style)
         handle = axes.errorbar(
             [point.x for point in points],
             [point.y if point.is_shown else math.nan for point in points],

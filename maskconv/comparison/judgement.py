@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from maskconv.checks import Verdict
-from maskconv.checks.accuracy import ASSUMED_NOISE, chance_ceiling, paired_test
+from maskconv.checks.accuracy import ASSUMED_NOISE, chance_ceiling, exceeds_luck, paired_test
+from maskconv.checks.sampling import NO_ERROR, SamplingError, error_from_counts, error_from_pairs
 from maskconv.comparison.chance import chance_of
 from maskconv.comparison.diagnosis import diagnose_loss, diagnose_recipe
 from maskconv.comparison.model import Comparison, Row, Study
@@ -19,6 +20,18 @@ _CHANCE_UNKNOWN = (
     "The results do not say what guessing scores on this data. To check that the baseline learnt something, "
     "repeat its command (finished runs are not trained again), or give data.chance in the recipe of save_result."
 )
+_IMAGES_UNKNOWN = (
+    "The results do not say how many test images there are, so the verdict leaves out their noise. "
+    "Repeat the baseline's command, or give save_result `correct`."
+)
+
+
+@dataclass(frozen=True)
+class _TestSet:
+    """`floor` is the highest top-1 that guessing could reach on it."""
+
+    images: int | None
+    floor: float
 
 
 def compare(results: Sequence[RunResult], *, tolerance: float | None = None, strict: bool = False) -> Comparison:
@@ -43,20 +56,23 @@ def compare(results: Sequence[RunResult], *, tolerance: float | None = None, str
         baseline = group[0] if group[0].first.arm == "stock" else None
         labels = _distinguish([_label(series.first) for series in group], [series.first.treatment for series in group])
         chance, images = chance_of(group)
-        floor = chance_ceiling(chance or 0, images)
+        test_set = _TestSet(images, chance_ceiling(chance or 0, images))
+        gaps = [note for note, fact in ((_CHANCE_UNKNOWN, chance), (_IMAGES_UNKNOWN, images)) if fact is None]
         third_arms = {frozen(masking_of(one.first)): one for one in reversed(group) if one.first.arm == "reference"}
         rows = []
         for label, series in zip(labels, group, strict=True):
             row = Row(label, series)
             if series.first.arm == "masked":
                 allowed = min(series.values("tolerance")) if tolerance is None else tolerance
-                row = _judge(row, baseline, third_arms.get(frozen(masking_of(series.first))), allowed, strict, floor)
+                row = _judge(row, baseline, third_arms.get(frozen(masking_of(series.first))), allowed, strict, test_set)
                 if row.verdict is None:
                     row = replace(row, notes=(_why_unpaired(series, baseline, baselines), *row.notes))
-                elif chance is None:
-                    row = replace(row, notes=(*row.notes, _CHANCE_UNKNOWN))
-            elif series.first.arm == "reference" and (against := _test(baseline, series, 0, strict, floor)) is not None:
-                row = replace(row, series=series.shared_with(group[0]), difference=against.difference)
+                else:
+                    row = replace(row, notes=(*row.notes, *gaps))
+            elif (
+                series.first.arm == "reference" and (third := _test(baseline, series, 0, strict, test_set)) is not None
+            ):
+                row = replace(row, series=series.shared_with(group[0]), difference=third.difference)
             rows.append(row)
         problem, signs = (None, ()) if baseline is None else diagnose_recipe(baseline)
         studies.append(Study(title, recipe, tuple(rows), problem, signs))
@@ -64,12 +80,12 @@ def compare(results: Sequence[RunResult], *, tolerance: float | None = None, str
 
 
 def _judge(
-    row: Row, baseline: Series | None, reference: Series | None, tolerance: float, strict: bool, floor: float
+    row: Row, baseline: Series | None, reference: Series | None, tolerance: float, strict: bool, test_set: _TestSet
 ) -> Row:
-    series = row.series
-    implementation = _test(reference, series, tolerance, strict, floor)
+    series, floor = row.series, test_set.floor
+    implementation = _test(reference, series, tolerance, strict, test_set)
     ok = implementation is None or implementation.outcome != "REGRESSION"
-    if baseline is None or (verdict := _test(baseline, series, tolerance, strict, floor)) is None:
+    if baseline is None or (verdict := _test(baseline, series, tolerance, strict, test_set)) is None:
         notes = diagnose_loss(series, None, reference, None, implementation)
         return replace(row, implementation=implementation, notes=tuple(notes), ok=ok)
     paired = series.shared_with(baseline)
@@ -84,10 +100,12 @@ def _judge(
         notes.append("The tolerance is so wide that a mask at chance could pass. Lower it, or train for longer.")
     # With few seeds the interval can be too wide to convict a run that lost far more than it may.
     losses = (baseline.runs[seed].top1 - run.top1 for seed, run in paired.runs.items())
-    always_behind = all(round(loss, 10) > tolerance for loss in losses)
+    sampling = _sampling_error(baseline.shared_with(paired), paired, test_set)
+    is_no_luck = exceeds_luck(-verdict.difference, verdict.seeds, ASSUMED_NOISE, sampling)
+    always_behind = is_no_luck and all(round(loss, 10) > tolerance for loss in losses)
     if always_behind and verdict.outcome == "INCONCLUSIVE":
         which = "its only seed" if verdict.seeds == 1 else "every seed"
-        notes.append(f"It fails all the same, because {which} is further behind than the tolerance.")
+        notes.append(f"It fails all the same, because {which} is further behind than the tolerance, and than luck.")
     elif not verdict.ok and verdict.outcome == "INCONCLUSIVE":
         notes.append("It fails because strict is set.")
     if left_out := [str(seed) for seed in series.seeds if seed not in paired.runs]:
@@ -97,7 +115,9 @@ def _judge(
     return Row(row.label, paired, verdict.difference, verdict, implementation, tuple(notes), ok)
 
 
-def _test(baseline: Series | None, candidate: Series, tolerance: float, strict: bool, floor: float) -> Verdict | None:
+def _test(
+    baseline: Series | None, candidate: Series, tolerance: float, strict: bool, test_set: _TestSet
+) -> Verdict | None:
     """Over the seeds that both have. None if there are none."""
     if baseline is None or not (before := baseline.shared_with(candidate)).runs:
         return None
@@ -109,8 +129,18 @@ def _test(baseline: Series | None, candidate: Series, tolerance: float, strict: 
     else:
         alike = bool(losses) and losses == after.curve("train_loss")
     is_same = alike and before.values("top1") == after.values("top1")
-    noise = 0 if is_same else ASSUMED_NOISE
-    return paired_test(before.values("top1"), after.values("top1"), tolerance, noise, strict, floor)
+    noise, sampling = (0.0, NO_ERROR) if is_same else (ASSUMED_NOISE, _sampling_error(before, after, test_set))
+    return paired_test(before.values("top1"), after.values("top1"), tolerance, noise, strict, test_set.floor, sampling)
+
+
+def _sampling_error(before: Series, after: Series, test_set: _TestSet) -> SamplingError:
+    """Image by image if every run kept its answers, and else from the counts."""
+    first, second = ([run.correct or "" for run in series.runs.values()] for series in (before, after))
+    if all(len(answers) == test_set.images for answers in first + second):
+        return error_from_pairs(first, second)
+    if test_set.images is None:
+        return NO_ERROR
+    return error_from_counts(before.values("top1"), after.values("top1"), test_set.images)
 
 
 def _why_unpaired(series: Series, baseline: Series | None, baselines: dict[Settings, dict[str, Any]]) -> str:

@@ -3,18 +3,21 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from maskconv.runs.results import FORMAT_VERSION, RESULT_FILE, LayerRecord, WrongValue, as_result
 from maskconv.surgery import summary
 from maskconv.utils.calling import tensors_in
 from maskconv.utils.examples import Example
 from maskconv.utils.files import StrPath, write_text
+
+_ROUNDING = 0.5  # points, as top1 may be a whole number
 
 
 def save_result(
@@ -27,6 +30,7 @@ def save_result(
     dataset: str,
     epochs: int,
     top1: float,
+    correct: Tensor | Sequence[bool] | None = None,
     top5: float | None = None,
     validation_top1: float | None = None,
     history: Iterable[Mapping[str, float]] = (),
@@ -42,12 +46,17 @@ def save_result(
     Args:
         example_input: A batch of one image.
         mask: "stock" for the baseline. Names that differ only in a last number, as "mine_90" does, are one method.
+        correct: For each test image, whether the model got it right. Every run must have them in the same order.
         history: For each epoch, any of top1, top5, validation_top1, train_top1, train_loss, test_loss and seconds.
         recipe: The settings that a run must share with its baseline, besides `dataset` and `epochs`.
         tolerance: Points of top-1 that this run may lose against its baseline.
     """
     if (inputs := tensors_in(example_input)) and inputs[0].shape[:1] != (1,):
         raise ValueError(f"example_input has shape {tuple(inputs[0].shape)}. Give a batch of one, as in images[:1].")
+    recipe, answers = dict(recipe or {}), None
+    if correct is not None:
+        answers = _answers(correct, float(top1))
+        recipe["data.test_images"] = len(answers)
     counts = summary(model, example_input)
     layers = [LayerRecord(one.name, one.weights, one.live_weights) for one in counts.layers.values() if one.shape[2:]]
     sparsity = (
@@ -69,7 +78,8 @@ def save_result(
         "images_per_second": 0.0,
         "device": next(model.parameters()).device.type,
         "tolerance": tolerance,
-        "recipe": dict(recipe or {}),
+        "recipe": recipe,
+        "correct": answers,
         "history": [{"epoch": epoch, **record} for epoch, record in enumerate(history, 1)],
         "layers": list(map(asdict, layers)),
     }
@@ -84,6 +94,15 @@ def save_result(
     folder = Path(output).expanduser() / f"{name}-seed{result.seed}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
     write_text(folder / RESULT_FILE, text + "\n")
     return folder
+
+
+def _answers(correct: Tensor | Sequence[bool], top1: float) -> str:
+    hits = torch.as_tensor(correct)
+    if hits.dim() != 1 or not len(hits) or not ((hits == 0) | (hits == 1)).all():
+        raise ValueError("correct must have one true or false for each test image, as `predictions == labels` does.")
+    if abs((share := 100 * int(hits.count_nonzero()) / len(hits)) - top1) > _ROUNDING:
+        raise ValueError(f"correct has {share:.2f}% right, but top1 is {top1:g}. Give both for the same test images.")
+    return "".join(map(str, hits.int().tolist()))
 
 
 def _plain(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -75,6 +76,8 @@ class RunResult:
     validation_top1: float | None = None
     # Multiply-accumulates of one image with weights that are not zero, if they were counted.
     macs: int | None = None
+    # For each test image in order, 1 if the final model got it right and 0 if not.
+    correct: str | None = field(default=None, repr=False)
 
     def save(self, folder: Path) -> None:
         contents = {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -131,6 +134,8 @@ def _checked(result: RunResult) -> RunResult:
             raise WrongValue(name, value, "a percentage" if most == 100 else "a count of images")
     if not 0 <= (result.macs or 0) < 2**63:
         raise WrongValue("macs", result.macs, "a count")
+    if result.correct is not None and not (isinstance(result.correct, str) and re.fullmatch("[01]+", result.correct)):
+        raise WrongValue("correct", str(result.correct)[:20], "a string with a 0 or a 1 for each test image")
     if not math.isfinite(result.seconds):
         raise WrongValue("seconds", result.seconds, "finite")
     if result.arm not in ("stock", "masked", "reference"):

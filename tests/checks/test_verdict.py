@@ -7,6 +7,8 @@ from scipy import stats
 
 from maskconv.checks import verdict
 from maskconv.checks.accuracy import paired_test
+from maskconv.checks.sampling import error_from_counts, error_from_pairs
+from scripts.simulate_verdict import rates
 
 
 def rate(outcome, seeds, loss, noise, tolerance=1.0, trials=3000):
@@ -21,6 +23,38 @@ def test_error_rates(seeds):
     assert rate("REGRESSION", seeds, loss=0, noise=0.5) <= 0.01
     assert rate("REGRESSION", seeds, loss=0, noise=3, tolerance=0) <= 0.01
     assert rate("REGRESSION", seeds, loss=5, noise=0.5) >= 0.95
+
+
+@pytest.mark.parametrize("paired", [True, False])
+@pytest.mark.parametrize(("images", "seeds"), [(50, 1), (200, 1), (200, 3), (2000, 2), (10_000, 1)])
+def test_equally_good_models_rarely_fail_on_any_test_set(images, seeds, paired):
+    assert rates(images, seeds, 0, paired, trials=300)[0] < 0.02
+
+
+@pytest.mark.parametrize("paired", [True, False])
+def test_one_seed_catches_three_points_on_ten_thousand_images(paired):
+    assert rates(10_000, 1, 3, paired, trials=200)[0] >= 0.9
+    assert verdict(70, 67, test_images=10_000).outcome == "REGRESSION"
+
+
+@given(st.integers(1, 3), st.integers(0, 2**32 - 1))
+def test_the_error_from_pairs_is_scipys_on_many_images(seeds, seed):
+    hits = np.random.default_rng(seed).random((2, seeds, 2000)) < 0.7
+    error = error_from_pairs(*(["".join(map(str, run.astype(int))) for run in arm] for arm in hits))
+    assert error == pytest.approx([100 * stats.sem((hits[1] * 1.0 - hits[0]).mean(0))] * 2, rel=0.01)
+
+
+def test_few_images_give_a_wide_interval_even_without_a_mistake():
+    result = verdict(75, 75, test_images=64)
+    assert result.interval == pytest.approx(stats.norm.interval(0.95, scale=100 * (2 * 49 * 17 / 66**3) ** 0.5))
+    assert "more test images" in str(result)
+    assert result.seeds_needed is None
+    assert min(error_from_counts([100], [100], 64).typical, error_from_pairs(["1" * 64], ["1" * 64]).typical) > 2
+
+
+def test_seeds_that_repeat_one_result_do_not_outvote_a_small_test_set():
+    assert verdict([75] * 9, [65] * 9).outcome == "REGRESSION"
+    assert verdict([75] * 9, [65] * 9, test_images=100).outcome == "INCONCLUSIVE"
 
 
 def test_the_seeds_needed_settle_it_four_times_in_five():
@@ -96,7 +130,7 @@ def test_a_baseline_at_chance_never_passes(baseline):
 
 def test_chance_changes_nothing_for_a_baseline_that_learnt():
     for candidate in ([77.9, 78.3], [76, 78], [1.0, 1.1]):
-        assert verdict([78, 78.4], candidate, chance=1, test_images=10_000) == verdict([78, 78.4], candidate)
+        assert verdict([78, 78.4], candidate, chance=1) == verdict([78, 78.4], candidate)
 
 
 @pytest.mark.parametrize(("images", "classes"), [(30, 10), (500, 10), (200, 100), (1000, 2)])
@@ -108,7 +142,7 @@ def test_a_baseline_learnt_if_the_exact_binomial_test_says_so(images, classes):
         assert result.baseline_at_chance == is_luck
 
 
-@pytest.mark.parametrize("options", [{"chance": 101}, {"test_images": 100}, {"chance": 1, "test_images": 0}])
+@pytest.mark.parametrize("options", [{"chance": 101}, {"test_images": 0}])
 def test_bad_chance(options):
-    with pytest.raises(ValueError, match="chance"):
+    with pytest.raises(ValueError, match=next(iter(options))):
         verdict(77, 77, **options)

@@ -90,12 +90,23 @@ def test_strict_and_tolerance():
         compare(STOCK, tolerance=float("nan"))
 
 
-@pytest.mark.parametrize(("accuracies", "ok"), [([77.0], True), ([76.9], False), ([38.0, 50.0], False)])
+@pytest.mark.parametrize(("accuracies", "ok"), [([77.0], True), ([76.5], True), ([75.7], False), ([38.0, 50.0], False)])
 def test_few_seeds_fail_when_each_is_behind(accuracies, ok):
     comparison = compare(STOCK + runs("mask", accuracies))
     assert comparison.rows[1].verdict.outcome == "INCONCLUSIVE"
     assert comparison.ok is ok
     assert ("fails all the same" in words(comparison)) is not ok
+
+
+@pytest.mark.parametrize(
+    ("answers", "outcome"), [("1" * 130 + "0" * 70, "REGRESSION"), ("0" * 70 + "1" * 130, "INCONCLUSIVE")]
+)
+def test_arms_are_compared_image_by_image(answers, outcome):
+    recipe = {"data.test_images": 200}
+    stock = runs("stock", [75.0], recipe=recipe, correct="1" * 150 + "0" * 50)
+    (masked,) = runs("mask", [65.0], recipe=recipe, correct=answers)
+    assert compare([*stock, masked]).rows[1].verdict.outcome == outcome
+    assert compare([*stock, replace(masked, correct=None)]).ok  # by the counts, ten points of 200 images may be luck
 
 
 def test_one_seed_that_repeats_the_baseline_passes():
@@ -368,10 +379,18 @@ def test_a_line_joins_the_sparsities_of_one_method():
     results = runs("st3_90", [70.0, 72.0], sparsity=0.9) + runs("st3_50", [77.0]) + runs("st3_50", [75.0], sparsity=0.7)
     results += runs("st3_80", [74.0], sparsity=0.8, kernel="sparse") + runs("nm_2_4", [76.0])
     chart = charts_of(STOCK + results)["sparsity"]
-    lines = {line.label: [(point.x, point.y) for point in line.points] for line in chart.lines[1:]}
+    lines = {line.label: [(point.x, point.y) for point in line.points] for line in chart.lines[1:-1]}
     assert lines == {"st3": [(0.5, 77), (0.7, 75), (0.9, 71)], "st3_80": [(0.8, 74)], "nm_2_4": [(0.5, 76)]}
     (axes,) = draw(chart, compare(STOCK).studies[0]).axes
     assert [[0.5, 77], [0.7, 75], [0.9, 71]] in [line.get_xydata().tolist() for line in axes.lines]
+
+
+@pytest.mark.parametrize("tolerance", [0.0, 3.0])
+def test_the_sparsity_chart_shows_the_tolerance_and_does_not_magnify_noise(tolerance):
+    chart = charts_of(runs("stock", [78.0]) + runs("good", [78.04], tolerance=tolerance))["sparsity"]
+    assert {line.points[0].y for line in chart.lines if line.is_level} == {78, 78 - tolerance}
+    assert chart.y.low < 78 - tolerance
+    assert chart.y.high - chart.y.low >= 2
 
 
 def test_the_page_places_points_by_its_own_ticks():
@@ -432,6 +451,15 @@ def test_an_own_loop_writes_what_compare_reads(tmp_path):
     assert "nan" not in as_html(comparison).replace("dominant", "") + as_csv(comparison)
 
 
+def test_an_own_loops_answers_give_the_noise_of_its_test_set(tmp_path):
+    own_result(tmp_path, correct=torch.arange(20) >= 2)
+    own_result(tmp_path, 0.5, mask="mine", top1=85, correct=[False] * 3 + [True] * 17)
+    results = find_results([tmp_path])[0]
+    assert {result.correct for result in results} == {"00" + "1" * 18, "000" + "1" * 17}
+    assert compare(results).ok
+    assert compare(results).rows[1].verdict.limited_by_images
+
+
 def test_a_second_sparsity_under_one_name_loses_nothing(tmp_path):
     assert own_result(tmp_path, 0.5, mask="mine") != own_result(tmp_path, 0.9, mask="mine")
 
@@ -441,6 +469,8 @@ def test_a_second_sparsity_under_one_name_loses_nothing(tmp_path):
     [
         ({"top1": 120}, "top1=120, which should be from 0 to 100"),
         ({"example_input": torch.zeros(8, 2, 4, 4)}, "a batch of one"),
+        ({"correct": [True, False]}, "50.00% right, but top1 is 90"),
+        ({"correct": torch.tensor([3, 7])}, "one true or false"),
         ({"history": [{"loss": 1.0}]}, "'loss'"),
         ({"recipe": {"loss": object()}}, "Give its name"),
     ],
