@@ -73,13 +73,13 @@ augment:
   arguments: {}        # for that transform
 
 optimizer:
-  name: ???            # sgd, adamw or your own
+  name: ???            # sgd, adamw, muon or your own
   arguments: {}        # for its constructor
   lr: ???
   relative: false      # AdamW: lr is a share of each layer's size at the start
-  momentum: 0.9        # Nesterov momentum, or AdamW's first beta
+  momentum: 0.9        # Nesterov momentum, and AdamW's first beta
   weight_decay: ???    # not on norms and biases
-  schedule: cosine     # constant, step, one_cycle or your own
+  schedule: cosine     # linear, constant, step, one_cycle or your own
   warmup: 0.025        # share of the training; one_cycle has its own
   milestones: [0.5, 0.75]  # shares of the training at which `step` multiplies the rate by gamma
   gamma: 0.1
@@ -95,7 +95,7 @@ loss_arguments: {}
 seeds: [0]
 
 device: auto           # CUDA, then MPS, then CPU
-precision: auto        # float32, bfloat16 or float16; auto is mixed precision on CUDA only
+precision: auto        # float32, bfloat16 or float16; auto is mixed precision where the hardware has it
 kernel: auto           # or force dense, compact or sparse
 compile: false         # torch.compile
 cuda_graphs: false     # torch.compile with CUDA graphs

@@ -23,7 +23,7 @@ from maskconv.training.experiment import open_session
 from maskconv.training.optimizers import build_optimizer
 
 TARGET = 1.1
-DEFAULTS = ["mask=channel_50", "data=synthetic", "batch_size=64", "baseline=false"]
+DEFAULTS = ["mask=channel_50", "data=synthetic", "batch_size=64", "baseline=false", "precision=float32"]
 
 
 def main() -> int:

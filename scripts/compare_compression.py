@@ -100,6 +100,7 @@ def main() -> None:
 
     def with_training(name: str, weights: object, epochs: int, *overrides: str) -> None:
         common = ["experiment=recover", f"epochs={epochs}", "baseline=false", f"output='{options.output}'"]
+        common.append("precision=float32")
         root = [f"data.root='{options.root}'"] if options.root else []
         (result,) = train_arms(compose([*common, *root, f"model.weights='{weights}'", *overrides, *options.overrides]))
         print(f"| {name} | {result.top1:.2f} | {result.sparsity:.1%} | {result.epochs} |", flush=True)

@@ -23,7 +23,9 @@ def parse_overrides(description: str | None) -> list[str]:
 def train_case(overrides: Sequence[str]) -> list[RunResult]:
     """One arm over three seeds. Finished runs are reused, and several launches share the work."""
     tune_allocator()
-    config = compose(["experiment=small", "seeds=[0,1,2]", "baseline=false", "kernel=dense", *overrides])
+    config = compose(
+        ["experiment=small", "seeds=[0,1,2]", "baseline=false", "kernel=dense", "precision=float32", *overrides]
+    )
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for the table
         return train_arms(config)
 

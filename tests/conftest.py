@@ -27,6 +27,12 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.fixture(autouse=True)
+def same_precision_everywhere(monkeypatch):
+    """Or `precision=auto` would make the tests' figures depend on the processor."""
+    monkeypatch.setattr("maskconv.machine.hardware.cpu_has_bfloat16", lambda: False)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -35,6 +41,7 @@ def pytest_runtest_setup(item):
 TINY = [
     *("model=resnet20", "data=synthetic", "data.train_limit=64", "data.test_limit=30", "data.resize=8"),
     *("batch_size=16", "epochs=2", "device=cpu", "twin_steps=0", "kernel=dense", "mask.score_batches=1"),
+    "precision=float32",
 ]
 
 

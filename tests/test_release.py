@@ -128,7 +128,8 @@ def test_an_export_loads_and_takes_a_further_format(expected):
     assert set(json.loads((export / "model.json").read_bytes())["files"]) == {"state_dict.pt", "compact.pt"}
 
 
-def test_an_interrupted_run_resumes_in_its_folder_and_ends_where_the_release_did(expected, capsys):
+def test_an_interrupted_run_resumes_in_its_folder_and_ends_where_the_release_did(expected, capsys, monkeypatch):
+    monkeypatch.setattr("maskconv.machine.hardware.cpu_has_bfloat16", lambda: True)  # it began in float32
     folders = sorted(Path("runs").iterdir())
     _, resumed = train_arms(compose([*RECIPE, *INTERRUPTED]))
     assert "Resuming at step 6 of 8." in capsys.readouterr().out

@@ -18,7 +18,7 @@ from maskconv.utils.errors import UserError
 TRANSFORMS = ("binary", "binary_scaled", *(f"int{bits}" for bits in range(2, 9)))
 # Mask keys that reach `make_schedule` only when set, as its defaults depend on the score and the schedule.
 OPTIONAL_KEYS = ("iterations", "start", "end", "every", "drop", "rounds", "rewind", "rewind_to")
-LR_SCHEDULES = ("cosine", "constant", "step", "one_cycle")
+LR_SCHEDULES = ("cosine", "linear", "constant", "step", "one_cycle")
 # Far above real use. More batches, steps, rounds, seeds or jobs than this are a slip that would run for days.
 MOST_REPEATS = 10_000
 
@@ -135,7 +135,7 @@ class OptimizerConfig:
     relative: bool = False
 
     def __post_init__(self) -> None:
-        _known_or_own("optimizer.name", self.name, ("sgd", "adamw"))
+        _known_or_own("optimizer.name", self.name, ("sgd", "adamw", "muon"))
         at_least("optimizer.lr", self.lr, 0)
         share("optimizer.momentum", self.momentum)
         at_least("optimizer.weight_decay", self.weight_decay, 0)

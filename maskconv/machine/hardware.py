@@ -7,6 +7,7 @@ import torch
 
 from maskconv.machine.nvidia import refuse_unusable_card
 from maskconv.utils.errors import UserError
+from maskconv.utils.private import cpu_has_bfloat16
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,9 @@ def choose_hardware(device_name: str, precision: str, local_rank: int | None = N
     """Resolve `auto`, and refuse what this machine lacks. Under torchrun, `local_rank` picks the GPU."""
     device = _choose_device(device_name, local_rank)
     if device.type != "cuda":
-        return Hardware(device, torch.float32 if precision == "auto" else getattr(torch, precision))
+        if precision == "auto":
+            precision = "bfloat16" if device.type == "cpu" and cpu_has_bfloat16() else "float32"
+        return Hardware(device, getattr(torch, precision))
     refuse_unusable_card(device.index)  # torch lists a card that it has no kernels for
     torch.cuda.set_device(device)
     torch.backends.cudnn.benchmark = True

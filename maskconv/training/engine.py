@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,15 @@ _DDP_ARGUMENTS = inspect.signature(DistributedDataParallel).parameters
 _SYNC_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_ARGUMENTS else "broadcast_buffers"
 
 
+class Score(NamedTuple):
+    """Accuracies are in percent. `correct` has a 1 or a 0 for each image, in the data's order."""
+
+    loss: float
+    top1: float
+    top5: float
+    correct: str
+
+
 class Engine:
     """`steps` is the length of one dense training; a schedule that rewinds makes `total_steps` longer.
 
@@ -51,8 +60,9 @@ class Engine:
         self._rate, self._loss = learning_rates(config.optimizer, steps), build_loss(config, hardware.device)
         self._average = Average(learner.model, config.optimizer.average) if config.optimizer.average else None
         self._scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.dtype == torch.float16)
-        # Narrowing knows the state of our optimizers alone, and an average needs the full model at every step.
-        self._can_narrow = config.kernel == "auto" and not is_own(config.optimizer.name) and self._average is None
+        # Narrowing needs an optimizer that treats each weight alone, and an average needs the full model at every step.
+        elementwise = config.optimizer.name in ("sgd", "adamw")
+        self._can_narrow = config.kernel == "auto" and elementwise and self._average is None
         if config.mask.feature_weight and config.mask.linear:
             self._can_narrow = False  # it could cut the features that are compared with the teacher's
         self._may_narrow = self._can_narrow
@@ -140,21 +150,26 @@ class Engine:
         return torch.stack([loss.detach().float(), 100 * (logits.argmax(1) == classes).float().mean()])
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[Batch]) -> tuple[float, float, float]:
-        """Loss, top-1 and top-5 in percent, over the batches of all processes."""
-        loss = torch.zeros((), device=self._hardware.device)
-        counts = torch.zeros(3, dtype=torch.int64, device=self._hardware.device)
+    def evaluate(self, batches: Iterable[Batch]) -> Score:
+        """Over the batches of all processes, to which the images were dealt in turn."""
+        world, device = self._world, self._hardware.device
+        loss = torch.zeros((), device=device)
+        hits = [torch.zeros(0, 2, dtype=torch.int64, device=device)]  # a process may have no images
         model = self._fused((self._average or self._active).model).eval()
         for images, labels in batches:
             with self._hardware.autocast():
                 logits = model(images).float()
-            hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
             loss += F.cross_entropy(logits, labels, reduction="sum")
-            counts[0] += len(labels)
-            counts[1:] += torch.stack([hits[:, 0].sum(), hits.sum()])
+            best = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
+            hits.append(torch.stack([best[:, 0], best.any(1)], dim=1).long())
         model.train()
-        seen, top1, top5 = self._world.sum(counts).tolist()
-        return self._world.sum(loss).item() / seen, 100 * top1 / seen, 100 * top5 / seen
+        own = torch.cat(hits)
+        seen = int(world.sum(torch.tensor(len(own), device=device)))
+        everyone = own.new_zeros(seen, 2)
+        everyone[world.rank :: world.size] = own
+        top1, top5 = world.sum(everyone).T.tolist()
+        percentages = 100 * sum(top1) / seen, 100 * sum(top5) / seen
+        return Score(world.sum(loss).item() / seen, *percentages, "".join(map(str, top1)))
 
     def average_statistics(self) -> None:
         """Give every process the mean of all processes' batch-norm statistics."""

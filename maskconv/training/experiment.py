@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 
 import torch
 
@@ -28,9 +29,9 @@ from maskconv.training.layout import with_working_layout
 from maskconv.training.loop import Training
 from maskconv.training.losses import build_loss
 from maskconv.training.optimizers import learning_rates
+from maskconv.training.precision import begun_precision, hardware_for
 from maskconv.training.rehearsal import rehearse
 from maskconv.training.reporting.console import show_log
-from maskconv.training.reporting.forecast import announce_cpu_time
 from maskconv.training.reporting.monitor import Outlook
 from maskconv.utils.errors import UserError, first_line
 from maskconv.utils.private import compiler_failure
@@ -42,12 +43,16 @@ _OUT_OF_MEMORY = ("out of memory", "DefaultCPUAllocator")
 
 
 def train_arms(config: Config) -> list[RunResult]:
-    hardware = choose_hardware(config.device, config.precision, local_rank())
+    hardware = hardware_for(config, local_rank())
     world = join_world(hardware.device)
     with show_log(world.leads), _explain_machine_limits(), interrupt_before_cpu_limit():
         session = open_session(config, hardware, world)
         with closing(session.batches):
             runs = plan_runs(config, session.dataset, hardware, world.size)
+            if (precision := world.from_leader(lambda: begun_precision(runs))) != hardware.precision:
+                dtype = choose_hardware(config.device, precision, local_rank()).dtype
+                session = replace(session, hardware=replace(session.hardware, dtype=dtype))
+                runs = plan_runs(config, session.dataset, session.hardware, world.size)
             world.from_leader(lambda: check_teachers(runs, session))
             rehearse(runs, session)
             return _train_all(runs, session)
@@ -74,7 +79,6 @@ def open_session(config: Config, hardware: Hardware, world: World) -> Session:
         log.info("%s keeps timm's stem, which is made for large images: consider data.resize.", config.model.name)
     if config.cuda_graphs and hardware.device.type != "cuda":
         raise UserError(f"cuda_graphs=true needs a GPU, and the device is {hardware.device}. Use compile=true.")
-    announce_cpu_time(config, hardware, world.size)
     dataset = load_data(config)
     held = "" if dataset.validation is None else f", {len(dataset.validation)} validation"
     log.info(

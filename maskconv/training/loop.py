@@ -4,6 +4,7 @@ import importlib.metadata
 import logging
 import math
 import platform
+import threading
 import time
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
@@ -60,6 +61,7 @@ class Training:
         self._engine = Engine(build_learner(run, session), run.config, steps, session.hardware, self._world, teacher)
         self._progress = Progress()
         self._unread: list[Tensor] = []
+        self._correct: str | None = None
         self._read_at = self._seconds_per_step = math.nan
         self._monitor = Monitor()
         if (checkpoint := self._world.from_leader(lambda: load_latest_checkpoint(run.folder))) is not None:
@@ -85,17 +87,19 @@ class Training:
                 if progress.step - resumed_at in _PACE_STEPS:
                     self._read_steps()
                 if progress.step - resumed_at == _PACE_STEPS[-1]:
-                    self._monitor.pace_known(progress.step, self._seconds_per_step)
+                    self._forecast()
                 epoch_ends = progress.step % per_epoch == 0 or progress.step == engine.total_steps
                 reads = epoch_ends or progress.step % per_epoch % read_every == 0
                 if reads:
                     self._read_steps()
                     self._report_steps(read_every)
                 if epoch_ends:
-                    self._finish_epoch()
+                    self._finish_epoch(interrupt)
                 if (reads or self._world.size == 1) and self._anyone(interrupt.is_set()):
                     self._stop()
             final = self._evaluate_untrained() if not progress.history else progress.history[-1]
+            if self._correct is None:  # the last epoch ended in an earlier launch
+                self._test()
             result = self._world.from_leader(lambda: self._write_result(final))
         if self._anyone(interrupt.is_set()):
             raise KeyboardInterrupt(f"Interrupted after {run.label}. The same command resumes.")
@@ -130,6 +134,13 @@ class Training:
         progress.losses += losses
         progress.accuracies += accuracies
 
+    def _forecast(self) -> None:
+        batches, dataset = self._batches, self._session.dataset
+        evaluated = len(dataset.test) + (0 if dataset.validation is None else len(dataset.validation))
+        # The steps that an epoch's evaluation is worth: a forward pass is about a third of a step.
+        extra = evaluated / batches.size / 3
+        self._monitor.pace_known(self._progress.step, self._seconds_per_step * (1 + extra / batches.per_epoch))
+
     def _report_steps(self, count: int) -> None:
         progress = self._progress
         values = {
@@ -141,13 +152,19 @@ class Training:
         self._engine.show_gradients()
         self._monitor.steps_read(progress.step, values)
 
-    def _finish_epoch(self) -> None:
+    def _finish_epoch(self, interrupt: threading.Event) -> None:
         progress = self._progress
         self._settle()
-        test_loss, top1, top5 = self._engine.evaluate(self._batches.test())
+        try:
+            test, validation = self._test(), self._validate()
+        except RuntimeError:
+            if not interrupt.is_set():
+                raise
+            # On Windows, Ctrl-C also ends a data worker that is still starting. That must not cost the epoch.
+            test, validation = self._test(), self._validate()
         training = fmean(progress.losses), fmean(progress.accuracies)
-        figures = *training, test_loss, top1, top5, progress.seconds
-        record = EpochRecord(len(progress.history) + 1, *figures, validation_top1=self._validate())
+        figures = *training, test["loss"], test["top1"], test["top5"], progress.seconds
+        record = EpochRecord(len(progress.history) + 1, *figures, validation_top1=validation)
         progress.history.append(asdict(record))
         progress.losses, progress.accuracies, progress.seconds = [], [], 0.0
         # Logged before it is saved: a repeated epoch replaces its points, but a skipped one would have none.
@@ -155,14 +172,18 @@ class Training:
         self._world.from_leader(self._save)
         self._read_at = time.perf_counter()
 
+    def _test(self) -> dict[str, float]:
+        loss, top1, top5, self._correct = self._engine.evaluate(self._batches.test())
+        return {"loss": loss, "top1": top1, "top5": top5}
+
     def _validate(self) -> float | None:
         if self._session.dataset.validation is None:
             return None
-        return self._engine.evaluate(self._batches.validation())[1]
+        return self._engine.evaluate(self._batches.validation()).top1
 
     def _evaluate_untrained(self) -> dict[str, Any]:
         """All that a run of no epochs does."""
-        test = dict(zip(("loss", "top1", "top5"), self._engine.evaluate(self._batches.test()), strict=True))
+        test = self._test()
         self._monitor.evaluated(test, validation := self._validate())
         self._world.from_leader(self._save)
         return test | {"validation_top1": validation}
@@ -223,6 +244,7 @@ class Training:
             layers=layers,
             validation_top1=final.get("validation_top1"),
             macs=count_macs(self._engine.final_model, self._batches.preprocessing.input_size),
+            correct=self._correct,
         )
         self._monitor.run_done(self._progress.step, result)
         result.save(run.folder)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from maskconv.config.names import check_call, is_own, resolve_callable, takes
 from maskconv.config.schema import OptimizerConfig
+from maskconv.training.muon import Muon
 from maskconv.utils.errors import UserError
 
 # A group's learning rate over optimizer.lr, where the groups have different ones.
@@ -31,6 +32,8 @@ def build_optimizer(model: nn.Module, config: OptimizerConfig) -> Optimizer:
     ]
     if is_own(config.name):
         return _own_optimizer(model, [group for group in groups if group["params"]], config)
+    if config.name == "muon":
+        return _call(Muon, groups, config, momentum=config.momentum)
     if config.relative:
         weights, vectors = groups
         groups = [weights | {"params": [p], LR_SCALE: _size(p)} for p in weights["params"]]
@@ -108,6 +111,8 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
     warmup = round(config.warmup * steps)
     if step < warmup or config.schedule == "constant":
         return _warming(config, step, steps)
+    if config.schedule == "linear":
+        return config.lr * (steps - step) / max(1, steps - warmup)
     return config.lr * (1 + math.cos(math.pi * (step - warmup) / max(1, steps - warmup))) / 2
 
 

@@ -39,6 +39,12 @@ _UNSURE = not all(map(_has, _FOR_FAST_KERNELS))
 EXTENSION_FILE = torch._C.__file__
 
 
+def cpu_has_bfloat16() -> bool:
+    """Whether this processor multiplies in bfloat16 itself. Any other emulates it, more slowly than float32."""
+    asks = _has("cpu._is_avx512_bf16_supported") and torch.backends.mkldnn.is_available()
+    return asks and torch.cpu._is_avx512_bf16_supported()
+
+
 def is_eager(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary tensors with values, and nothing is tracing or transforming the operations on them."""
     if _UNSURE or torch.compiler.is_compiling() or torch.jit.is_tracing():

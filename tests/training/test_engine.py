@@ -48,8 +48,8 @@ def test_evaluation_counts_top1_and_top5(configure):
     config, hardware = configure(), Hardware(torch.device("cpu"))
     engine = Engine(Learner(model, build_optimizer(model, config.optimizer)), config, 1, hardware, World())
     logits, labels = torch.arange(8.0).expand(4, 8), torch.tensor([7, 3, 2, 6])
-    loss, top1, top5 = engine.evaluate([(logits[:3], labels[:3]), (logits[3:], labels[3:])])
-    assert (top1, top5) == (25, 75)
+    loss, top1, top5, correct = engine.evaluate([(logits[:3], labels[:3]), (logits[3:], labels[3:])])
+    assert (top1, top5, correct) == (25, 75, "1000")
     assert loss == pytest.approx(nn.functional.cross_entropy(logits, labels).item())
 
 
@@ -139,12 +139,13 @@ def test_compiled_training_follows_eager_training(configure, option):
 
 
 @pytest.mark.parametrize("steps", [2, 7, 20])
-def test_the_step_and_one_cycle_schedules_follow_torchs(configure, steps):
+def test_the_other_schedules_follow_torchs(configure, steps):
     schedulers = torch.optim.lr_scheduler
     references = {
         "step optimizer.milestones=[0.3,0.8] optimizer.gamma=0.2": lambda optimizer: schedulers.MultiStepLR(
             optimizer, [round(0.3 * steps), round(0.8 * steps)], 0.2
         ),
+        "linear": lambda optimizer: schedulers.LinearLR(optimizer, 1, 0, steps),
         "one_cycle": lambda optimizer: schedulers.OneCycleLR(optimizer, 0.1, steps, cycle_momentum=False),
     }
     for options, reference in references.items():

@@ -231,6 +231,19 @@ def test_an_interrupted_run_ends_bit_for_bit_where_a_whole_one_does(configure, t
     torch.testing.assert_close(weights(*folders(parted)), weights(*folders(whole)), rtol=0, atol=0)
 
 
+def test_an_interrupt_that_ends_a_worker_during_the_evaluation_loses_no_epoch(configure, monkeypatch):
+    def test_images(batches):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        raise RuntimeError("DataLoader worker exited unexpectedly")
+
+    config = configure("mask=stock")
+    monkeypatch.setattr(Batches, "test", test_images)
+    with pytest.raises(KeyboardInterrupt, match="saved at step 4"):
+        train_arms(config)
+    assert len(read_checkpoint(folders(config)[0] / "checkpoint.pt")["progress"]["history"]) == 1
+
+
 def test_a_crash_between_checkpoints_doubles_no_curve(configure):
     config = configure("mask=stock")
     with after_step(7, crash), pytest.raises(MemoryError):

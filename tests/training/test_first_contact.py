@@ -1,6 +1,5 @@
 """What a command says before its long work, on machines that cannot do it quickly."""
 
-import itertools
 import sys
 from datetime import timedelta
 from types import SimpleNamespace
@@ -8,11 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from maskconv.config.compose import compose
-from maskconv.machine import world
+from maskconv.machine import nvidia, world
 from maskconv.machine.hardware import choose_hardware
-from maskconv.training import experiment
-from maskconv.training.reporting import forecast
+from maskconv.training import experiment, loop
 from maskconv.utils.errors import UserError
 
 
@@ -72,23 +69,41 @@ def test_a_hidden_card_or_none_leaves_the_cpu(machine, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "expected"),
+    ("visible", "order", "named"),
     [
-        ("", "14.5 days"),  # 2 arms × 200 epochs × 50,000 images at 16 a second
-        ("mask=stock seeds=[0,1,2] epochs=2 data.train_limit=1600", "10.0 min"),
+        ("1", "PCI_BUS_ID", ["RTX 5090"]),
+        ("1,0", "PCI_BUS_ID", ["RTX 5090"]),
+        ("GPU-0", "", ["Quadro P400"]),
+        ("1", "", ["Quadro P400", "RTX 5090"]),  # CUDA's order is then not nvidia-smi's
+        ("7", "PCI_BUS_ID", ["Quadro P400", "RTX 5090"]),
     ],
 )
-def test_the_cpu_forecast_comes_before_the_data(monkeypatch, capsys, overrides, expected):
-    def load_data(config):
-        raise UserError("reached the data")
+def test_the_advice_is_for_the_card_that_is_chosen(machine, monkeypatch, visible, order, named):
+    cards = [("Quadro P400", "570.86", "6.1"), ("RTX 5090", "570.86", "12.0")]
 
-    monkeypatch.setattr(experiment, "load_data", load_data)
-    monkeypatch.setattr(forecast, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
-    with pytest.raises(UserError, match="reached the data"):
-        experiment.train_arms(compose(["device=cpu", "model=resnet20", "data.resize=8", *overrides.split()]))
-    shown = capsys.readouterr().out
-    assert f"roughly {expected}" in shown.splitlines()[0]
-    assert ("experiment=small" in shown) == ("days" in expected)
+    def ask(field, options):
+        chosen = [card for number, card in enumerate(cards) if not options or options[0].endswith(str(number))]
+        return [card[("name", "driver_version", "compute_cap").index(field)] for card in chosen]
+
+    machine("", "", "13.0")
+    monkeypatch.setattr(nvidia, "_ask", ask)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", order)
+    with pytest.raises(UserError) as refusal:
+        choose_hardware("cuda", "auto")
+    message = str(refusal.value)
+    assert [name for name, *_ in cards if name in message] == named
+    assert ("cu126" in message, "driver to 580" in message) == ("Quadro P400" in named, "RTX 5090" in named)
+
+
+def test_the_forecast_counts_the_later_runs_and_the_evaluations(configure, monkeypatch, capsys):
+    clock = [0.0]
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(loop.LeaderMonitor, "step_done", lambda _: clock.append(clock.pop() + 60))
+    experiment.train_arms(configure("epochs=3", "data.test_limit=96"))
+    # An epoch is 4 steps of a minute, and 6 forward passes at a third of that. 5 of the 12 steps are done.
+    first = next(line for line in capsys.readouterr().out.splitlines() if "Expected" in line)
+    assert "10.5 min for this run, 28.5 min in total" in first
 
 
 def test_processes_wait_out_a_slow_download(monkeypatch):

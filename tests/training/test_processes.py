@@ -89,7 +89,7 @@ def test_two_ranks_match_one_process(configure, processes, tmp_path, recipe):
         (alone,) = train_arms(replace(config, output=str(tmp_path / "alone")))
     torch.testing.assert_close(final_weights(config.output), final_weights(tmp_path / "alone"), rtol=1e-4, atol=1e-6)
     together = only_result(config.output)
-    assert (together.top1, together.top5) == (alone.top1, alone.top5)
+    assert (together.top1, together.top5, together.correct) == (alone.top1, alone.top5, alone.correct)
     assert together.history[-1].test_loss == pytest.approx(alone.history[-1].test_loss, rel=1e-5)
     assert together.history[-1].train_loss == pytest.approx(alone.history[-1].train_loss, rel=1e-5)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from maskconv.data.cifar import CIFARS
 from maskconv.runs.identity import Run
 from maskconv.runs.results import EpochRecord, RunResult
 from maskconv.training.reporting.board import Board
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # Points by which two healthy runs' accuracies can differ in mid-training.
 _CURVE_NOISE = 2.0
+_LONG_SECONDS = 6 * 3600
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,11 @@ class LeaderMonitor(Monitor):
         total = remaining + later * self._steps * seconds_per_step
         others = f", {duration(total)} in total with the {later} after it" if later else " in total"
         log.info("  Expected training time: %s for this run%s.", duration(remaining), others)
+        if total > _LONG_SECONDS and self._run.recipe["device"] == "cpu" and self._run.config.data.name in CIFARS:
+            log.info(
+                "  For a result in minutes, press Ctrl-C and use experiment=small (ResNet20 on a sample) or "
+                "experiment=cpu (fine-tunes ResNet50)."
+            )
 
     def epoch_done(self, step: int, record: EpochRecord) -> None:
         sparsity = self._show_model(step, {"loss": record.test_loss, "top1": record.top1, "top5": record.top5})
