@@ -1,4 +1,4 @@
-"""Check maskconv on a GPU in 25 minutes: the CUDA tests, experiment=quick for both arms, then a short benchmark.
+"""Check maskconv on a GPU in 25 minutes: the CUDA tests, experiment=quick for both arms, compress, then a benchmark.
 
 Writes one table, table.md. If time runs out, the same command goes on.
 Exit status: 0 all passed, 1 something failed, 75 there is more to do.
@@ -19,14 +19,16 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from maskconv.cli import exit_status
 from maskconv.config.compose import compose
 from maskconv.data import load_data
-from maskconv.machine.hardware import choose_hardware
+from maskconv.runs.checkpoints import CHECKPOINT_FILE
 from maskconv.runs.identity import Run, plan_runs
+from maskconv.training.precision import hardware_for
 from maskconv.training.reporting.console import show_log
 from maskconv.utils.files import write_text
 
@@ -41,6 +43,9 @@ _KEEP_THE_AIM = {"data.root", "seeds", "precision", "kernel", "compile", "cuda_g
 _TRAININGS = {"quick": "`experiment=quick`", "recipe": "Full recipe"}
 _STEPS = {"eager": "eager", "graphs": "CUDA graphs"}
 _OTHERS = {"overhead": "benchmark_overhead.py", "speed": "benchmark_step.py", "loading": "benchmark_loading.py"}
+_OWN_GROUP: dict[str, Any] = {"start_new_session": True}
+if sys.platform == "win32":
+    _OWN_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 
 Stages = dict[str, list[str]]
 Line = tuple[str, str, str]
@@ -56,6 +61,8 @@ def stages(output: Path, overrides: list[str], full: bool = False) -> Stages:
     short = {
         **{f"{path.parent.name}-{path.stem}": ["-m", "pytest", "-q", "-m", "cuda", str(path)] for path in tests},
         "quick": [*train, "experiment=quick", *overrides],
+        # `check` adds model.weights, which is the baseline that `quick` trains.
+        "compress": [*train, "experiment=quick", *overrides, "mask=compress_50", "epochs=0"],
         "eager": [*steps, "cuda_graphs=false", "--output", f"{times}-eager.json"],
         "overhead": ["scripts/benchmark_overhead.py", "--device=cuda"],
         "graphs": [*steps, "cuda_graphs=true", "--output", f"{times}-graphs.json"],
@@ -73,7 +80,7 @@ def prepare(todo: Stages) -> tuple[str, dict[str, list[Run]]]:
     runs = {}
     for name in (name for name in _TRAININGS if name in todo):
         config = compose(todo[name][1:])
-        hardware = choose_hardware(config.device, config.precision)
+        hardware = hardware_for(config)
         with show_log(visible=True):
             dataset = load_data(config)
         runs[name] = plan_runs(config, dataset, hardware, 1)
@@ -85,18 +92,27 @@ def run_until(deadline: float, arguments: list[str], log: Path) -> int | None:
     """The exit status, or None if time ran out."""
     with log.open("a", encoding="utf-8") as file:
         command = [sys.executable, *arguments]
-        process = subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=subprocess.STDOUT, start_new_session=True)
+        process = subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=subprocess.STDOUT, **_OWN_GROUP)
     try:
         return process.wait(max(0, deadline - time.monotonic()))
     except subprocess.TimeoutExpired:
         return None
     finally:
         if process.poll() is None:
-            os.killpg(process.pid, signal.SIGTERM)  # training saves a checkpoint on this
-            try:
-                process.wait(_SECONDS_TO_SAVE)
-            except subprocess.TimeoutExpired:
-                os.killpg(process.pid, signal.SIGKILL)
+            _stop(process)
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """Ask the stage's whole process group to end, on which a training saves its checkpoint."""
+    if sys.platform == "win32":
+        process.send_signal(signal.CTRL_BREAK_EVENT)
+    else:
+        os.kill(-process.pid, signal.SIGTERM)
+    try:
+        process.wait(_SECONDS_TO_SAVE)
+    except subprocess.TimeoutExpired:
+        process.kill()  # its data workers end when they find it gone
+        process.wait()
 
 
 def read_record(output: Path) -> dict[str, int]:
@@ -153,6 +169,8 @@ def table_lines(todo: Stages, output: Path, runs: dict[str, list[Run]], aim: flo
         if name in _TRAININGS:
             yield from _accuracy_lines(_TRAININGS[name], runs[name], aim)
             yield f"{_TRAININGS[name]}, masked against stock", "", outcome
+        elif name == "compress":
+            yield "`compress` to 50%, against the model before", _last_verdict(output / "compress.log"), outcome
         elif name in _STEPS and outcome == "passed":
             measured = json.loads(Path(todo[name][-1]).read_bytes())
             for arm, value in (times := measured["milliseconds"]).items():
@@ -177,6 +195,11 @@ def _accuracy_lines(title: str, runs: list[Run], aim: float | None) -> Iterator[
             yield f"{title}, {run.label}", figures, outcome
 
 
+def _last_verdict(log: Path) -> str:
+    text = log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
+    return "".join(re.findall(r"[-+][\d.]+ points \(95% interval .*?\)", text)[-1:])
+
+
 def _overhead_lines(log: str) -> Iterator[Line]:
     """The rows of the last table that benchmark_overhead.py printed."""
     for label, ours, theirs, target in re.findall(r"^\| (.+) \| (.+) \| (.*) \| (.+) \|", log.split("---")[-1], re.M):
@@ -189,6 +212,7 @@ def check(options: argparse.Namespace) -> int:
     # In a process of its own, so that this one never holds the GPU.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         setup, runs = pool.submit(prepare, todo).result()
+    todo["compress"].append(f"model.weights='{runs['quick'][0].folder / CHECKPOINT_FILE}'")
     if options.retry:
         forget_failures(output)
     print(f"{setup}. The clock starts now.", flush=True)

@@ -1,12 +1,18 @@
 """The piecewise runner of the GPU checks, on stages that need no GPU."""
 
+import contextlib
 import json
+import re
 import shlex
 import sys
+from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from maskconv.cli import main
+from maskconv.comparison import find_results
 from maskconv.config.compose import compose
 from maskconv.runs.identity import Run
 from maskconv.runs.results import RunResult
@@ -40,8 +46,8 @@ def test_a_damaged_or_newer_record_is_refused(tmp_path, text, message):
 
 def test_the_valuable_stages_come_first_and_the_full_recipe_only_on_request(tmp_path):
     short, full = (list(check_gpu.stages(tmp_path, [], full)) for full in (False, True))
-    assert "checks-test_twin" in short[:-4]
-    assert short[-4:] == ["quick", "eager", "overhead", "graphs"]
+    assert "checks-test_twin" in short[:-5]
+    assert short[-5:] == ["quick", "compress", "eager", "overhead", "graphs"]
     assert full == [*short, "speed", "loading", "recipe"]
 
 
@@ -67,6 +73,24 @@ def test_the_table_judges_accuracy_and_shows_what_failed_or_is_left(configure, t
     assert table["Waits"] == ["4", "target 9"]
     assert not table.keys() & {"Earlier", "In one step"}
     assert table["Step, CUDA graphs"][1] == "not finished"
+
+
+def test_the_compress_stage_takes_the_baseline_that_quick_trained(learning, tmp_path, monkeypatch):
+    def run_here(deadline, arguments, log):
+        if arguments[0] != "train.py":
+            return None  # out of time
+        with log.open("w", encoding="utf-8") as file, contextlib.redirect_stdout(file):
+            return main(["train", *arguments[1:]])
+
+    all_stages = check_gpu.stages
+    monkeypatch.setattr(check_gpu, "stages", lambda *given: dict(list(all_stages(*given).items())[-5:]))
+    monkeypatch.setattr(check_gpu, "run_until", run_here)
+    monkeypatch.setattr(check_gpu, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor())
+    overrides = [*learning, "mask.tolerance=30", "epochs=1", "data.train_limit=480"]
+    check_gpu.check(Namespace(output=tmp_path, overrides=overrides, full=False, retry=False, minutes=9))
+    stock = {run.epochs: run.top1 for run in find_results([tmp_path / "runs"])[0] if run.arm == "stock"}
+    assert stock[0] == stock[1] > 20
+    assert re.search(r"`compress`.* points \(95% interval .* passed", (tmp_path / "table.md").read_text())
 
 
 def test_it_looks_for_the_runs_that_train_py_makes(tiny):

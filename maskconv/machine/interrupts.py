@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 # What is kept back of a limit on CPU time to end a step and save: this share of it, up to so many seconds.
 _SHARE_TO_SAVE, _SECONDS_TO_SAVE = 0.2, 30
+# On Windows, Ctrl-Break is the only signal that one process can send to another and that can be caught.
+_STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
 
 @contextmanager
@@ -26,7 +28,7 @@ def deferred_interrupts() -> Iterator[threading.Event]:
     def request(number: int, frame: FrameType | None) -> None:
         requested.set()
 
-    previous = {number: signal.signal(number, request) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {number: signal.signal(number, request) for number in _STOPPING}
     try:
         yield requested
     finally:
