@@ -36,7 +36,7 @@ class Verdict:
             the noise stay as they are. None if a thousand would not, or if `limited_by_images`.
         assumed_noise: With one seed, the standard deviation between seeds that was assumed. Otherwise None.
         baseline_at_chance: With some seed the baseline learnt nothing, so the difference shows nothing.
-        limited_by_images: The test set's own noise sets the interval, as it is larger than that of the seeds.
+        limited_by_images: The test set's own noise is larger than that of the seeds, or could explain the whole loss.
     """
 
     outcome: Outcome
@@ -70,9 +70,9 @@ class Verdict:
             f"{self.outcome}: {self.difference:+.2f} points (95% interval {low:+.2f} to {high:+.2f}) "
             f"over {count(self.seeds, 'seed')}, with a tolerance of {self.tolerance:g}."
         )
-        if self.limited_by_images:
-            return text + " The test set's own noise sets that interval, and more test images would narrow it."
-        if self.assumed_noise:
+        if self.limited_by_images and self.outcome == "INCONCLUSIVE":
+            return text + " The test set's own noise is too large to tell: it takes more test images."
+        if self.assumed_noise and not self.limited_by_images:
             text += f" One seed cannot measure noise: this assumes {self.assumed_noise:g} points between seeds."
         if self.outcome == "INCONCLUSIVE" and self.seeds_needed is None:
             text += f" The loss is so near the tolerance that {MOST_SEEDS} seeds would not settle it."
@@ -167,10 +167,10 @@ def paired_test(
     outcome: Outcome = "INCONCLUSIVE"
     if low > -tolerance or low >= 0:
         outcome = "PASS"
+    elif high < -tolerance and not exceeds_luck(-mean, seeds, 0, sampling):
+        limited = True
     elif high < -tolerance and (
-        exceeds_luck(-mean, seeds, noise, sampling)
-        if seeds == 1
-        else exceeds_luck(-mean, seeds, 0, sampling) and _is_surely_worse(baseline, candidate, mean, spread)
+        exceeds_luck(-mean, 1, noise, sampling) if seeds == 1 else _is_surely_worse(baseline, candidate, mean, spread)
     ):
         outcome = "REGRESSION"
     needed: int | None = seeds

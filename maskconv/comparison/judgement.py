@@ -101,7 +101,8 @@ def _judge(
     # With few seeds the interval can be too wide to convict a run that lost far more than it may.
     losses = (baseline.runs[seed].top1 - run.top1 for seed, run in paired.runs.items())
     sampling = _sampling_error(baseline.shared_with(paired), paired, test_set)
-    is_no_luck = exceeds_luck(-verdict.difference, verdict.seeds, ASSUMED_NOISE, sampling)
+    noise = ASSUMED_NOISE if paired.first.epochs else 0  # which comes from training
+    is_no_luck = exceeds_luck(-verdict.difference, verdict.seeds, noise, sampling)
     always_behind = is_no_luck and all(round(loss, 10) > tolerance for loss in losses)
     if always_behind and verdict.outcome == "INCONCLUSIVE":
         which = "its only seed" if verdict.seeds == 1 else "every seed"

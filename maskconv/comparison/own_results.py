@@ -1,8 +1,10 @@
 """Writing the result of a user's own training loop, for `maskconv compare`."""
 
 import hashlib
+import itertools
 import json
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskconv.runs.results import FORMAT_VERSION, RESULT_FILE, LayerRecord, WrongValue, as_result
+from maskconv.runs.results import FORMAT_VERSION, RESULT_FILE, LayerRecord, WrongValue, as_result, settings_in
 from maskconv.surgery import summary
 from maskconv.utils.calling import tensors_in
 from maskconv.utils.examples import Example
@@ -83,16 +85,27 @@ def save_result(
         "history": [{"epoch": epoch, **record} for epoch, record in enumerate(history, 1)],
         "layers": list(map(asdict, layers)),
     }
-    text = json.dumps(contents, indent=2, default=_plain)
+    text = json.dumps(contents, indent=2, default=_plain) + "\n"
     try:
         result = as_result(json.loads(text))
     except WrongValue as error:
         raise ValueError(f"save_result was given {error}.") from None
-    # With the sparsity in it, a second sparsity under the same name does not overwrite the first.
-    identity = json.dumps([dataset, mask, result.epochs, result.recipe, round(sparsity, 2)], sort_keys=True)
+    settings = settings_in(result.recipe)
+    identity = json.dumps([dataset, mask, result.epochs, settings, round(sparsity, 2)], sort_keys=True)
     name = re.sub(r"[^\w-]+", "_", f"{dataset}-{mask}"[:60])
-    folder = Path(output).expanduser() / f"{name}-seed{result.seed}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
-    write_text(folder / RESULT_FILE, text + "\n")
+    stem = f"{name}-seed{result.seed}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+    first = folder = Path(output).expanduser() / stem
+    numbers = itertools.count(2)
+    # To refuse would lose this result, and to overwrite would lose the other.
+    while (path := folder / RESULT_FILE).exists() and path.read_text(encoding="utf-8", errors="replace") != text:
+        folder = first.with_name(f"{stem}-{next(numbers)}")
+    write_text(path, text)
+    if folder != first:
+        warnings.warn(
+            f"{first} holds another result of this mask, seed and recipe, so this one is in {folder}. "
+            "Delete one of them before you compare, or say in `recipe` how they differ.",
+            stacklevel=2,
+        )
     return folder
 
 

@@ -94,6 +94,8 @@ def group_by_recipe(results: Iterable[RunResult]) -> list[list[Series]]:
                 f"There are two runs of {result.mask!r} with seed {result.seed} and the same recipe, at "
                 f"{earlier.top1:.2f}% and {result.top1:.2f}% top-1. Name only one of their folders."
             )
+        if earlier.correct is None and result.correct is not None:
+            series.runs[result.seed] = result
     return [sorted(arms.values(), key=_place) for arms in recipes.values()]
 
 

@@ -1,20 +1,26 @@
 """Starting a DataLoader's workers so that they share neither the run's signals nor its positions in open files."""
 
+import logging
 import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection, wait
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from maskconv.utils.errors import UserError, first_line
+from maskconv.utils.errors import first_line
+
+log = logging.getLogger(__name__)
 
 
 class _OpenFile(NamedTuple):
@@ -28,6 +34,7 @@ def start_workers(items: Dataset[Any], keys: Iterable[Any], workers: int, pin_me
     """`items[key]` for each key in order, as it is. The workers end when the iterator is dropped."""
     # A fork server dies of a SIGTERM to the job, and its workers then count as dead.
     method = "fork" if multiprocessing.get_start_method() == "fork" else "spawn"
+    dismissal = multiprocessing.Pipe(duplex=False)
     loader = DataLoader(
         items,
         batch_size=None,
@@ -35,22 +42,25 @@ def start_workers(items: Dataset[Any], keys: Iterable[Any], workers: int, pin_me
         num_workers=workers,
         collate_fn=_unchanged,
         pin_memory=pin_memory,
-        worker_init_fn=partial(_set_up, _readable_files() if method == "fork" else []),
+        worker_init_fn=partial(_set_up, _readable_files() if method == "fork" else [], dismissal[0]),
         multiprocessing_context=method,
         generator=torch.Generator(),  # or it takes a number from the global one
     )
-    others = set(multiprocessing.active_children())
     try:
         with _signals_blocked(method):
             results = iter(loader)
-    except (OSError, RuntimeError) as error:
-        raise UserError(
-            f"The processes that read the images cannot start: {first_line(error)}\n"
-            "In a container, raise --shm-size. A training also runs without them, with data.workers=0."
-        ) from error
-    for worker in set(multiprocessing.active_children()) - others:
-        worker.terminate = worker.kill  # type: ignore[method-assign]  # a stuck one must end, though deaf to SIGTERM
+    except (OSError, RuntimeError) as error:  # as without any shared memory, which their locks need too
+        _dismiss(*dismissal)
+        log.warning("Reading the images without workers, which cannot start: %s", first_line(error))
+        return (items[key] for key in keys)
+    # At exit, multiprocessing would send SIGTERM to workers that a traceback keeps alive, and wait for ever.
+    Finalize(results, _dismiss, dismissal, exitpriority=0)
     return results
+
+
+def _dismiss(reader: Connection, writer: Connection) -> None:
+    with reader, writer:
+        writer.send(None)
 
 
 @contextmanager
@@ -84,17 +94,27 @@ def _readable_files() -> list[_OpenFile]:
     return files
 
 
-def _set_up(files: list[_OpenFile], worker: int) -> None:
+def _set_up(files: list[_OpenFile], dismissal: Connection, worker: int) -> None:
     if sys.platform == "win32":  # which has no block
         for number in (signal.SIGINT, signal.SIGBREAK):
             signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_the_run, args=(dismissal,), daemon=True).start()
     # Forked processes share each open file's position, so one's seek would give another the wrong image.
     for file in files:
-        if (link := Path(f"/proc/self/fd/{file.descriptor}")).exists() and link.stat().st_ino == file.inode:
-            own = os.open(link, file.access)
-            os.lseek(own, file.position, os.SEEK_SET)
-            os.dup2(own, file.descriptor, inheritable=False)
-            os.close(own)
+        link = Path(f"/proc/self/fd/{file.descriptor}")
+        with suppress(OSError):  # closed meanwhile, or handed to the job by someone with more rights
+            if link.stat().st_ino == file.inode:
+                own = os.open(link, file.access)
+                os.lseek(own, file.position, os.SEEK_SET)
+                os.dup2(own, file.descriptor, inheritable=False)
+                os.close(own)
+
+
+def _end_with_the_run(dismissal: Connection) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    wait([dismissal, parent.sentinel])
+    os._exit(0)
 
 
 def _unchanged(item: Any) -> Any:

@@ -74,6 +74,10 @@ class Run:
         output = Path(self.config.output).expanduser()
         return self._released_folder() or find_folder(output, self._stem, self._overrides, self._hash(self.treatment))
 
+    def folders_of_all_seeds(self) -> Iterator[Path]:
+        """Those that exist. The seed is in a folder's name, and not in its hash."""
+        return Path(self.config.output).expanduser().glob(f"*-{self._hash(self.treatment)}")
+
     def pin_sources(self) -> None:
         """Tie a folder of the first release to the code that it is first used with, so that an edit leaves it."""
         if (folder := self._released_folder()) is not None and not (folder / _SOURCES_FILE).exists():

@@ -158,7 +158,7 @@ class Training:
         try:
             test, validation = self._test(), self._validate()
         except RuntimeError:
-            if not interrupt.is_set():
+            if not interrupt.is_set() or self._world.size > 1:  # the other processes would not repeat it
                 raise
             # On Windows, Ctrl-C also ends a data worker that is still starting. That must not cost the epoch.
             test, validation = self._test(), self._validate()

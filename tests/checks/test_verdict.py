@@ -57,6 +57,11 @@ def test_seeds_that_repeat_one_result_do_not_outvote_a_small_test_set():
     assert verdict([75] * 9, [65] * 9, test_images=100).outcome == "INCONCLUSIVE"
 
 
+def test_more_seeds_are_not_advised_where_the_test_set_could_explain_the_loss():
+    result = verdict([75] * 10, [66, 72] * 5, test_images=400)
+    assert (result.outcome, result.seeds_needed, result.limited_by_images) == ("INCONCLUSIVE", None, True)
+
+
 def test_the_seeds_needed_settle_it_four_times_in_five():
     needed = verdict(77, 76.8).seeds_needed
     assert 0.77 < rate("PASS", needed, loss=0.2, noise=0.5) < 0.88

@@ -460,6 +460,13 @@ def test_an_own_loops_answers_give_the_noise_of_its_test_set(tmp_path):
     assert compare(results).rows[1].verdict.limited_by_images
 
 
+def test_a_second_result_of_one_run_is_kept_beside_the_first(tmp_path):
+    assert own_result(tmp_path) == own_result(tmp_path)
+    with pytest.warns(UserWarning, match="holds another result"):
+        own_result(tmp_path, top1=70)
+    assert sorted(result.top1 for result in find_results([tmp_path])[0]) == [70, 90]
+
+
 def test_a_second_sparsity_under_one_name_loses_nothing(tmp_path):
     assert own_result(tmp_path, 0.5, mask="mine") != own_result(tmp_path, 0.9, mask="mine")
 

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import subprocess
 import sys
 from dataclasses import asdict
 from functools import partial
@@ -162,6 +163,26 @@ def test_without_shared_memory_the_batches_are_the_same(batches, monkeypatch):
     monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", refuse)
     monkeypatch.setattr(workers, "DataLoader", partial(workers.DataLoader, timeout=60))  # a fault here is a hang
     assert_equal(batches("data.stream=true", "data.workers=1").train(0, 0), expected)
+
+
+def test_where_workers_cannot_start_the_run_reads_by_itself(monkeypatch):
+    def refuse(_):
+        raise OSError("Function not implemented")
+
+    monkeypatch.setattr(workers.DataLoader, "__iter__", refuse)
+    assert list(start_workers("abc", iter([2, 0]), workers=1, pin_memory=False)) == ["c", "a"]
+
+
+@pytest.mark.parametrize("end", ["raise KeyError", "os._exit(1)"])
+def test_workers_do_not_outlast_a_program_that_fails_while_it_holds_them(end):
+    program = f"""
+import os, maskconv.data.workers as module
+held = module.start_workers([bytes(10**6)], [0] * 9, workers=1, pin_memory=False)
+next(held)
+{end}
+"""
+    # The output ends only when the worker, which shares it, has ended too.
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120).returncode == 1
 
 
 @pytest.mark.cuda

@@ -51,6 +51,19 @@ def test_a_run_resumes_in_its_precision_on_another_processor(processor, auto, na
     assert len(list((tmp_path / "runs").iterdir())) == 2
 
 
+def test_further_runs_join_the_stored_baseline_in_its_precision(processor, auto):
+    processor(False)
+    train_arms(auto("mask=stock"))
+    processor(True)
+    assert precisions(auto("baseline=false", "seeds=[1]")) == ["float32"]
+
+
+def test_a_stored_baseline_does_not_take_the_sparse_kernel_out_of_float32(processor, auto):
+    processor(True)
+    train_arms(auto("mask=stock"))
+    assert precisions(auto("mask=stock", "kernel=sparse")) == ["float32"]
+
+
 def test_a_precision_that_was_asked_for_does_not_become_autos(processor, auto):
     processor(False)
     assert precisions(auto("mask=stock", "precision=bfloat16")) == ["bfloat16"]
