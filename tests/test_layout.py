@@ -1,13 +1,10 @@
-"""Imports point one way, and the released paths still lead to the code."""
+"""Imports point one way."""
 
 import ast
-import importlib
 import re
 from pathlib import Path
 
 import pytest
-
-from maskconv.moved import MOVED
 
 PACKAGE = Path(__file__).parents[1] / "maskconv"
 LIBRARY = ["utils", "kernels", "conv", "masks", "surgery", "compression", "fusion", "checks"]
@@ -37,21 +34,14 @@ def test_every_package_has_a_place():
 
 
 @pytest.mark.parametrize("package", ORDER)
-def test_a_package_imports_only_those_before_it_and_by_their_present_paths(package):
-    forbidden = [*ORDER[ORDER.index(package) + 1 :], *MOVED]
+def test_a_package_imports_only_those_before_it(package):
+    forbidden = ORDER[ORDER.index(package) + 1 :]
     assert starting_with(imported_by(package), [f"maskconv.{name}" for name in forbidden]) == []
 
 
 @pytest.mark.parametrize("package", LIBRARY)
 def test_the_library_knows_none_of_the_applications_dependencies(package):
     assert starting_with(imported_by(package), ["hydra", "omegaconf", "torchvision", "tensorboard", "tqdm"]) == []
-
-
-@pytest.mark.parametrize("old", MOVED)
-def test_a_released_path_gives_the_moved_module_itself(old):
-    module = importlib.import_module(f"maskconv.{old}")
-    assert module is importlib.import_module(f"maskconv.{MOVED[old]}")
-    assert module.__spec__.name == f"maskconv.{MOVED[old]}"
 
 
 def test_one_file_names_the_private_parts_of_torch():

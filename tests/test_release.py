@@ -64,12 +64,6 @@ def stored_runs():
     return {path: path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()}
 
 
-def test_the_kernels_package_keeps_its_names():
-    names = "KERNELS Geometry Gradients Needed Plan check_kernel has_tangents is_eager last_kernel plan"
-    assert [name for name in names.split() if not hasattr(maskconv.kernels, name)] == []
-    assert maskconv.kernels.KERNELS == ("auto", "dense", "compact", "sparse")
-
-
 @pytest.mark.parametrize("name", ["masks.pt", "masks.npz", "masks.safetensors"])
 def test_a_mask_file_marks_the_live_weights(name):
     masks, weights = maskconv.load_masks(name), maskconv.load_compact("compact.pt")

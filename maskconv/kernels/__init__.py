@@ -3,13 +3,8 @@
 from maskconv.kernels.geometry import Geometry
 from maskconv.kernels.interface import Call, Gradients, Kernel, Needed, Plan
 from maskconv.kernels.planner import REGISTRY, check_kernel, last_kernel, plan
-from maskconv.utils.private import has_tangents, is_eager
-
-KERNELS = ("auto", *REGISTRY)
-"""The built-in values of `kernel`."""
 
 __all__ = [
-    "KERNELS",
     "REGISTRY",
     "Call",
     "Geometry",
@@ -18,8 +13,6 @@ __all__ = [
     "Needed",
     "Plan",
     "check_kernel",
-    "has_tangents",
-    "is_eager",
     "last_kernel",
     "plan",
 ]

@@ -4,7 +4,7 @@ import bisect
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 import torch
@@ -17,10 +17,7 @@ from maskconv.data.batches import Batches
 from maskconv.machine.hardware import Hardware, choose_hardware
 from maskconv.machine.interrupts import interrupt_before_cpu_limit
 from maskconv.machine.world import World, join_world, local_rank
-from maskconv.masks.schedules.pruning import default_interval
-from maskconv.masks.schedules.ramp import Cubic
 from maskconv.models import check_model, has_stems
-from maskconv.runs.checkpoints import CHECKPOINT_FILE, DamagedCheckpoint, read_checkpoint
 from maskconv.runs.identity import Run, plan_runs
 from maskconv.runs.results import RESULT_FILE, RunResult
 from maskconv.training.arms import Session, check_mask
@@ -141,7 +138,6 @@ def _train_if_free(run: Run, session: Session, outlook: Outlook) -> RunResult | 
     try:
         with ExitStack() as stack:
             world.from_leader(run.pin_sources)
-            world.from_leader(lambda: _warn_of_coarser_cuts(run))
             # A finished run is only read, so it needs no lock and may be read-only.
             if (finished := world.from_leader(run.load_result)) is None:
                 if not world.from_leader(lambda: stack.enter_context(run.claim())):
@@ -159,17 +155,3 @@ def _train_if_free(run: Run, session: Session, outlook: Outlook) -> RunResult | 
             f"Cannot write to {run.folder}: {error.strerror or error}. Choose another output, or free some space "
             "or fix the permissions; the same command then resumes from the last checkpoint."
         ) from error
-
-
-def _warn_of_coarser_cuts(run: Run) -> None:
-    """The first release's short gradual runs keep their folders, though the same command now cuts more often."""
-    if run.arm != "masked" or run.config.mask.schedule != "gradual" or run.config.mask.every is not None:
-        return
-    with suppress(DamagedCheckpoint, KeyError, PermissionError):  # a finished run needs no checkpoint
-        stored = read_checkpoint(run.folder / CHECKPOINT_FILE)["schedule"]["settings"]
-        if (every := default_interval(Cubic(stored["start"], stored["end"], stored["steps"]))) != stored["every"]:
-            log.warning(
-                "%s was begun by an earlier maskconv and prunes every %d steps, where a new run prunes every %d. "
-                "To train it that way beside the old one, add mask.every=%d.",
-                *(run.label, stored["every"], every, every),
-            )

@@ -321,15 +321,13 @@ def test_a_compiler_that_fails_is_named(configure, monkeypatch):
         train_arms(configure("mask=stock", "compile=true"))
 
 
-def test_a_short_gradual_run_of_the_first_release_is_reused_with_a_warning(configure, capsys):
-    config = configure("mask=gradual_90", "baseline=false", "epochs=1")
+def test_a_short_gradual_run_of_the_first_release_resumes_at_its_own_interval(configure, tmp_path):
+    config = configure("mask=gradual_90", "baseline=false")
     with mock.patch("maskconv.masks.schedules.pruning.default_interval", return_value=100):
-        old = train_arms(config)
-    assert curve(*train_arms(config)) == curve(*old)
-    assert "add mask.every=1." in capsys.readouterr().err
-    for _ in range(2):
-        train_arms(replace(config, seeds=[1]))
-    assert "mask.every" not in capsys.readouterr().err
+        whole = train_arms(replace(config, output=str(tmp_path / "whole")))
+        with after_step(5, crash), pytest.raises(MemoryError):
+            train_arms(config)
+    assert curve(*train_arms(config)) == curve(*whole)
 
 
 def test_a_run_saves_itself_before_a_limit_on_cpu_time_kills_it(configure, capsys):
