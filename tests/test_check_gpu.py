@@ -86,10 +86,10 @@ def test_the_compress_stage_takes_the_baseline_that_quick_trained(learning, tmp_
     monkeypatch.setattr(check_gpu, "stages", lambda *given: dict(list(all_stages(*given).items())[-5:]))
     monkeypatch.setattr(check_gpu, "run_until", run_here)
     monkeypatch.setattr(check_gpu, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor())
-    overrides = [*learning, "mask.tolerance=30", "epochs=1", "data.train_limit=480"]
+    overrides = [*learning, "mask.tolerance=30"]
     check_gpu.check(Namespace(output=tmp_path, overrides=overrides, full=False, retry=False, minutes=9))
     stock = {run.epochs: run.top1 for run in find_results([tmp_path / "runs"])[0] if run.arm == "stock"}
-    assert stock[0] == stock[1] > 20
+    assert stock[0] == stock[2] > 20
     assert re.search(r"`compress`.* points \(95% interval .* passed", (tmp_path / "table.md").read_text())
 
 

@@ -48,7 +48,7 @@ def _cards(index: int) -> list[_Card]:
     is_known = card_id.startswith("GPU-") or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
     options = [f"--id={card_id}"] if is_known and _ask("name", [f"--id={card_id}"]) else []
     names, drivers, capabilities = (_ask(field, options) for field in ("name", "driver_version", "compute_cap"))
-    numbers = list(map(float, capabilities)) or [None] * len(names)
+    numbers: list[float | None] = [*map(float, capabilities)] or [None] * len(names)
     return list(dict.fromkeys(map(_Card, names, drivers, numbers)))
 
 

@@ -24,6 +24,7 @@ _FOR_FAST_KERNELS = (
     "compiler._is_exporting_flag",
 )
 _FOR_PACKING = "ops.mkldnn._convolution_pointwise", "ops.mkldnn._reorder_convolution_weight"
+_FOR_PRECISION = "cpu._is_avx512_bf16_supported"
 
 
 def _has(path: str) -> bool:
@@ -41,7 +42,7 @@ EXTENSION_FILE = torch._C.__file__
 
 def cpu_has_bfloat16() -> bool:
     """Whether this processor multiplies in bfloat16 itself. Any other emulates it, more slowly than float32."""
-    asks = _has("cpu._is_avx512_bf16_supported") and torch.backends.mkldnn.is_available()
+    asks = _has(_FOR_PRECISION) and torch.backends.mkldnn.is_available()
     return asks and torch.cpu._is_avx512_bf16_supported()
 
 

@@ -11,7 +11,7 @@ import pytest
 from maskconv.cli import main
 from maskconv.config.compose import compose
 from maskconv.runs.results import load_result
-from maskconv.training.engine import Engine
+from maskconv.training.engine import Engine, Score
 from maskconv.training.experiment import train_arms
 
 TRAIN = str(Path(__file__).parents[2] / "train.py")
@@ -22,6 +22,10 @@ def status(arguments):
         return main(["train", *arguments])
     except SystemExit as stop:
         return stop.code
+
+
+def score(top1, images):
+    return Score(1.0, top1, 90.0, ("1" * (top1 * images // 100)).ljust(images, "0"))
 
 
 def masks_of(output):
@@ -42,8 +46,8 @@ def test_a_run_ends_with_a_table_and_writes_only_to_its_output(learning, tmp_pat
 @pytest.mark.parametrize(("tolerance", "expected"), [(1.5, 3), (30, 0)])
 @pytest.mark.parametrize("sweep", [[], ["-m"]])
 def test_a_run_further_behind_than_its_tolerance_exits_with_3(tiny, monkeypatch, tolerance, expected, sweep):
-    monkeypatch.setattr(Engine, "evaluate", lambda engine, _: (1.0, 60.0 if engine.schedule else 70.0, 90.0))
-    assert status([*sweep, *tiny, "epochs=1", f"mask.tolerance={tolerance}"]) == expected
+    monkeypatch.setattr(Engine, "evaluate", lambda engine, _: score(60 if engine.schedule else 70, images=200))
+    assert status([*sweep, *tiny, "epochs=1", "data.test_limit=200", f"mask.tolerance={tolerance}"]) == expected
 
 
 def test_two_arms_at_chance_exit_with_3_and_say_why(tiny, capsys):
@@ -54,7 +58,7 @@ def test_two_arms_at_chance_exit_with_3_and_say_why(tiny, capsys):
 
 
 def test_a_released_result_is_reused_and_paired_though_it_lacks_its_chance(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(Engine, "evaluate", lambda *_: (1.0, 60.0, 90.0))
+    monkeypatch.setattr(Engine, "evaluate", lambda *_: score(60, images=30))
     command = [*tiny, "epochs=1", "mask=none"]
     assert status([*command, "mask=stock"]) == 0
     (path,) = tmp_path.glob("runs/*/result.json")

@@ -100,7 +100,7 @@ def test_one_value_stands_for_a_list_of_one():
         ("mask.iterations=1000000000", "at most 10,000"),
         ("mask=lottery_90 mask.rounds=1000000000", "at most 10,000"),
         ("epochs=1000000000", "at most 1,000,000"),
-        ("optimizer.schedule=linear", "one_cycle, or your own"),
+        ("optimizer.schedule=poly", "one_cycle, or your own"),
         ("optimizer.milestones=[0.3]", "Add optimizer.schedule=step"),
         ("optimizer.schedule=step optimizer.milestones=[30,60]", "shares of the training"),
         ("optimizer.average=1", "below 1"),

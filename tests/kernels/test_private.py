@@ -52,14 +52,14 @@ def renamed(request):
 
 
 def test_this_torch_has_every_name():
-    assert [name for name in NAMES if not private._has(name)] == []
+    assert [name for name in (*NAMES, private._FOR_PRECISION) if not private._has(name)] == []
 
 
 def test_every_private_attribute_in_use_is_looked_for():
     nodes = ast.walk(ast.parse(Path(private.__file__).read_bytes()))
     read = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load))
     used = {node.attr for node in read if node.attr.startswith("_")}
-    names = *NAMES, *private._FOR_PACKING
+    names = *NAMES, *private._FOR_PACKING, private._FOR_PRECISION
     assert used - {"__file__"} == {part for name in names for part in name.split(".") if part.startswith("_")}
 
 
