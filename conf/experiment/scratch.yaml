@@ -1,5 +1,5 @@
 # @package _global_
-# torchvision's untouched ResNet50 from random weights on all of CIFAR-100: about an hour an arm on two slow cores.
+# torchvision's untouched ResNet50 from random weights on all of CIFAR-100: under two hours an arm on one slow core.
 defaults:
   - override /optimizer: muon
 
