@@ -24,7 +24,7 @@ NO_ERROR = SamplingError(0.0, 0.0)
 
 def error_from_counts(baseline: Sequence[float], candidate: Sequence[float], images: int) -> SamplingError:
     """From each seed's accuracy in percent, as two independent proportions."""
-    # One more right and one more wrong answer (Agresti and Caffo, 2000), so that 100% of few images is no certainty.
+    # One more right and one more wrong answer in each arm, so that 100% of few images is no certainty.
     shares = [(statistics.fmean(arm) / 100 * images + 1) / (images + 2) for arm in (baseline, candidate)]
     error = 100 * math.sqrt(sum(share * (1 - share) for share in shares) / (images + 2))
     return SamplingError(error / math.sqrt(len(baseline)), error)
@@ -35,7 +35,7 @@ def error_from_pairs(baseline: Sequence[str], candidate: Sequence[str]) -> Sampl
     before, after = (
         np.mean([np.frombuffer(run.encode(), np.uint8) for run in arm], 0) for arm in (baseline, candidate)
     )
-    # One more image won and one more lost (Bonett and Price, 2012), for the same reason.
+    # One more image won and one more lost, so that agreement on few images is no certainty.
     gains = np.append(after - before, [1, -1])
     error = 100 * float(gains.std()) / math.sqrt(len(gains))
     return SamplingError(error, error)

@@ -1,4 +1,4 @@
-"""Muon (Jordan et al. 2024) for convolutions. torch's own takes only matrices, and needs bfloat16 to be fast."""
+"""Keller Jordan's Muon for convolutions. torch's own takes only matrices, and needs bfloat16 to be fast."""
 
 import math
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from torch.optim.adamw import adamw
 # Jordan's quintic, which takes every singular value that is not tiny to between 0.7 and 1.2.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
 _ROUNDS = 3
-# The root mean square of a typical AdamW update (Liu et al. 2025), so that learning rates read alike.
+# The root mean square of a typical AdamW update, as in torch's `match_rms_adamw`, so that learning rates read alike.
 _UPDATE_SIZE = 0.2
 # Weights under AdamW, such as the classifier's, do not bear the rate that suits an orthogonal step.
 _ADAMW_SHARE = 0.1

@@ -55,4 +55,4 @@ def _needs_float32(config: Config, device: str) -> bool:
 
 def _began_as_auto(folder: Path) -> bool:
     path = folder / CONFIG_FILE
-    return path.exists() and "precision: auto" in path.read_text(encoding="utf-8").splitlines()
+    return path.exists() and "precision: auto" in path.read_text(encoding="utf-8", errors="replace").splitlines()
