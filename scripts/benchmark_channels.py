@@ -14,13 +14,13 @@ from speed.bench import Bench
 import maskconv
 from maskconv.config.compose import compose
 from maskconv.machine.allocator import tune_allocator
-from maskconv.machine.hardware import choose_hardware
 from maskconv.machine.world import World
 from maskconv.runs.identity import plan_runs
 from maskconv.training.arms import Learner, build_learner
 from maskconv.training.engine import Engine
 from maskconv.training.experiment import open_session
 from maskconv.training.optimizers import build_optimizer
+from maskconv.training.precision import hardware_for
 
 TARGET = 1.1
 DEFAULTS = ["mask=channel_50", "data=synthetic", "batch_size=64", "baseline=false", "precision=float32"]
@@ -35,7 +35,7 @@ def main() -> int:
 
     tune_allocator()
     config = compose([*DEFAULTS, *arguments.overrides])
-    hardware = choose_hardware(config.device, config.precision)
+    hardware = hardware_for(config)
     session = open_session(config, hardware, World())
     run = plan_runs(config, session.dataset, hardware, 1)[0]
     batch, length = session.batches.train(run.seed, 0), config.epochs * session.batches.per_epoch

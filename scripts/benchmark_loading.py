@@ -11,12 +11,12 @@ import torch
 
 from maskconv.config.compose import compose
 from maskconv.machine.allocator import tune_allocator
-from maskconv.machine.hardware import choose_hardware
 from maskconv.machine.world import World
 from maskconv.runs.identity import plan_runs
 from maskconv.training.arms import build_learner
 from maskconv.training.engine import Engine
 from maskconv.training.experiment import open_session
+from maskconv.training.precision import hardware_for
 
 Value = TypeVar("Value")
 WARM_UP, ROUNDS = 1, 3
@@ -25,7 +25,7 @@ WARM_UP, ROUNDS = 1, 3
 def main() -> None:
     tune_allocator()
     config = compose(["baseline=false", *sys.argv[1:]])
-    hardware = choose_hardware(config.device, config.precision)
+    hardware = hardware_for(config)
 
     def timed(work: Callable[[], Value]) -> tuple[Value, float]:
         start = time.perf_counter()

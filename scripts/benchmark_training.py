@@ -16,13 +16,13 @@ from maskconv.cli import exit_status
 from maskconv.config.compose import compose
 from maskconv.config.schema import Config
 from maskconv.machine.allocator import tune_allocator
-from maskconv.machine.hardware import choose_hardware
 from maskconv.machine.world import World
 from maskconv.runs.identity import Run
 from maskconv.runs.results import Arm
 from maskconv.training.arms import Session, build_learner
 from maskconv.training.engine import Engine
 from maskconv.training.experiment import open_session
+from maskconv.training.precision import hardware_for
 from maskconv.utils.files import write_text
 
 # The channel arm warms up first: its first step narrows the model, which discards all that has been compiled.
@@ -49,7 +49,7 @@ def burst(config: Config, arm: Arm, session: Session, length: int) -> Step:
 
 def measure(options: argparse.Namespace) -> int:
     config = compose(options.overrides)
-    hardware = choose_hardware(config.device, config.precision)
+    hardware = hardware_for(config)
     session = open_session(config, hardware, World())
     bursts = {
         label: burst(replace(config, mask=compose([f"mask={mask}"]).mask), arm, session, options.steps)

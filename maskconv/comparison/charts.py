@@ -110,7 +110,7 @@ def plan_charts(lines: Lines) -> Iterator[Chart]:
     for name, caption, label in _CURVES:
         if curves := _curves(lines, name):
             epochs = _axis("epoch", (point.x for line in curves for point in line.points), integer=True)
-            yield Chart(name, caption, epochs, _height(label, curves), curves)
+            yield Chart(name, caption, epochs, _axis(label, _heights(curves)), curves)
     tradeoffs = _tradeoffs(lines, "sparsity")
     yield Chart("sparsity", "Accuracy against sparsity", _shares("sparsity"), _accuracy_axis(tradeoffs), tradeoffs)
     if tradeoffs := _tradeoffs(lines, "macs"):
@@ -179,14 +179,14 @@ def _shares(label: str) -> Axis:
     return Axis(label, -0.04, 1.04, {fifth / 5: f"{fifth / 5:.0%}" for fifth in range(6)})
 
 
-def _height(label: str, lines: list[Line]) -> Axis:
+def _heights(lines: list[Line]) -> list[float]:
+    """Both ends of each error bar that can be shown."""
     points = [point for line in lines for point in line.points if point.is_shown]
-    return _axis(label, (point.y + side * point.error for point in points for side in (-1, 1)))
+    return [point.y + side * point.error for point in points for side in (-1, 1)]
 
 
 def _accuracy_axis(lines: list[Line]) -> Axis:
-    points = [point for line in lines for point in line.points]
-    ends = [point.y + side * point.error for point in points for side in (-1, 1)]
+    ends = _heights(lines)
     middle = (min(ends) + max(ends)) / 2
     return _axis("top-1 (%)", [*ends, middle - _LEAST_POINTS / 2, min(100, middle + _LEAST_POINTS / 2)])
 

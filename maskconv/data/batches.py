@@ -126,7 +126,7 @@ class Batches:
         else:
             pixels = (split.images[share][part] for part in parts)
         for images, part in zip(pixels, parts, strict=True):
-            yield self._to_input(self._normalise(images.to(self._hardware.device))), labels[part]
+            yield self._to_input(self._normalise(images)), labels[part]
 
     def _shares(self, draws: Tensor, position: int) -> tuple[Tensor, Tensor]:
         """This process's columns of a step, and those of their partners in mixing."""

@@ -136,6 +136,8 @@ def test_a_baseline_at_chance_never_passes(baseline):
 def test_chance_changes_nothing_for_a_baseline_that_learnt():
     for candidate in ([77.9, 78.3], [76, 78], [1.0, 1.1]):
         assert verdict([78, 78.4], candidate, chance=1) == verdict([78, 78.4], candidate)
+        without = verdict([78, 78.4], candidate, test_images=10_000)
+        assert verdict([78, 78.4], candidate, chance=1, test_images=10_000) == without
 
 
 @pytest.mark.parametrize(("images", "classes"), [(30, 10), (500, 10), (200, 100), (1000, 2)])
