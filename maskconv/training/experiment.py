@@ -15,7 +15,6 @@ from maskconv.config.sources import forget_edited, own_traceback
 from maskconv.data import load_data
 from maskconv.data.batches import Batches
 from maskconv.machine.hardware import Hardware, choose_hardware
-from maskconv.machine.interrupts import interrupt_before_cpu_limit
 from maskconv.machine.world import World, join_world, local_rank
 from maskconv.models import check_model, has_stems
 from maskconv.runs.identity import Run, plan_runs
@@ -42,7 +41,7 @@ _OUT_OF_MEMORY = ("out of memory", "DefaultCPUAllocator")
 def train_arms(config: Config) -> list[RunResult]:
     hardware = hardware_for(config, local_rank())
     world = join_world(hardware.device)
-    with show_log(world.leads), _explain_machine_limits(), interrupt_before_cpu_limit():
+    with show_log(world.leads), _explain_machine_limits():
         session = open_session(config, hardware, world)
         with closing(session.batches):
             runs = plan_runs(config, session.dataset, hardware, world.size)

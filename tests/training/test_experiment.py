@@ -6,7 +6,6 @@ import math
 import os
 import signal
 import threading
-import time
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -330,35 +329,10 @@ def test_a_short_gradual_run_of_the_first_release_resumes_at_its_own_interval(co
     assert curve(*train_arms(config)) == curve(*whole)
 
 
-def test_a_run_saves_itself_before_a_limit_on_cpu_time_kills_it(configure, capsys):
-    resource = pytest.importorskip("resource")
-    config = configure("mask=stock")
-
-    def spend_it(_):
-        remaining, _ = signal.setitimer(signal.ITIMER_PROF, 1e-6)
-        assert remaining == pytest.approx(10**6 - 30 - time.process_time(), abs=5)
-        while signal.getitimer(signal.ITIMER_PROF)[0]:
-            pass
-
-    limit = mock.patch.object(resource, "getrlimit", return_value=(10**6, 10**6))
-    with limit, after_step(2, spend_it), pytest.raises(KeyboardInterrupt, match="saved at step"):
-        train_arms(config)
-    assert "ulimit -t" in capsys.readouterr().err
-    with limit:
-        train_arms(config)
-    assert "Resuming" in capsys.readouterr().out
-    assert not signal.getitimer(signal.ITIMER_PROF)[0]
-
-
-def test_stopping_for_cpu_time_is_no_error_where_a_library_fails_in_cleaning_up(configure):
-    def load(_):
-        try:
-            signal.raise_signal(signal.SIGPROF)
-        finally:
-            raise AttributeError("half built")
-
-    limit = mock.patch.object(pytest.importorskip("resource"), "getrlimit", return_value=(10**6, 10**6))
-    with limit, mock.patch("maskconv.training.experiment.load_data", load), pytest.raises(KeyboardInterrupt):
+@pytest.mark.skipif(not hasattr(signal, "SIGXCPU"), reason="needs limits on CPU time")
+def test_a_run_saves_itself_at_a_soft_limit_on_cpu_time(configure):
+    limit = after_step(2, lambda _: signal.raise_signal(signal.SIGXCPU))
+    with limit, pytest.raises(KeyboardInterrupt, match="saved at step"):
         train_arms(configure("mask=stock"))
 
 
