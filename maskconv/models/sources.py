@@ -18,8 +18,6 @@ from maskconv.utils.tensor_files import read_tensor_file
 
 FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
-# The first release's order comes first: where a file has several, another choice would change its runs' hash.
-NESTING_KEYS = tuple(dict.fromkeys(("state_dict", "model", "model_state_dict", "net", *MODEL_KEYS)))
 
 
 def resolve_weights(name: str, weights: str) -> str:
@@ -35,7 +33,7 @@ def read_weights(name: str, weights: str) -> dict[str, Tensor]:
     """The state dict that `weights` names, without the prefixes of DistributedDataParallel and `torch.compile`."""
     path = _locate(name, weights)
     try:
-        contents = innermost(read_tensor_file(path), NESTING_KEYS, str(path))
+        contents = innermost(read_tensor_file(path), MODEL_KEYS, str(path))
     except (OSError, ValueError) as error:
         raise UserError(f"model.weights: {error}") from error
     entries = contents if isinstance(contents, Mapping) else {}
@@ -45,7 +43,7 @@ def read_weights(name: str, weights: str) -> dict[str, Tensor]:
     tensors = {unwrapped(key): tensor for key, tensor in found}
     if not tensors:
         raise UserError(
-            f"{path} holds no state dict, either plain or under {', '.join(NESTING_KEYS)}. "
+            f"{path} holds no state dict, either plain or under {', '.join(MODEL_KEYS)}. "
             "Save the weights with torch.save(model.state_dict(), path)."
         )
     return tensors

@@ -1,20 +1,32 @@
 """Reading PyTorch, NumPy and safetensors files alike, without running code from them."""
 
+import argparse
 import math
-import pickle
 import re
+import threading
 import zipfile
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-
-from maskconv.utils.pickles import NewerProtocol, load_passing_over_objects
+from torch import Tensor, serialization
+from torch.sparse import check_sparse_tensor_invariants
 
 # A file's tensors may take this much memory, and so many times the file's size besides. Masks compress very well.
 _FREE_BYTES, _MOST_GROWTH = 2**30, 100
+_LOCK = threading.Lock()  # what torch allows is the state of the whole process
+
+
+class PassedOver:
+    """What stands where a file has a Python object. The subclass has the name of that object's class."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
 
 
 class _Refused(ValueError):
@@ -42,7 +54,7 @@ def read_tensor_file(path: Path) -> Any:
                 _check_size(path, sum(_unpacked_size(archive, member) for member in archive.infolist()))
                 if any(name.endswith(".npy") for name in archive.namelist()):
                     return _read_npz(path)
-        contents = load_passing_over_objects(path)
+        contents = _read_checkpoint(path, zipped=head.startswith(b"PK"))
         _check_size(path, _dense_size(contents, {}))
         return contents
     except Exception as error:  # a damaged file fails in a different way in each reader
@@ -58,7 +70,7 @@ def read_own_file(path: Path) -> Any:
     return contents
 
 
-def holds_objects(name: str | None) -> str:
+def holds_objects(name: str = "") -> str:
     """What to say, after its name, of a file whose tensors are inside Python objects."""
     return (
         f"holds Python objects{f' ({name})' if name else ''}, and loading them could run code. "
@@ -111,6 +123,43 @@ def _dense_size(value: Any, sizes: dict[int, int]) -> int:
     return value.nbytes if hasattr(type(value), "__array_interface__") else 0
 
 
+def _read_checkpoint(path: Path, zipped: bool) -> Any:
+    """Frameworks store their settings and logs beside the tensors, so each class that torch refuses gets a stand-in."""
+    with _LOCK:
+        known = _plain_data()
+        # Torch cannot list the names in its format from before 1.6, so such a file gets no stand-ins.
+        unknown = set(serialization.get_unsafe_globals_in_checkpoint(path) if zipped else ()) - known.keys()
+        stand_ins = {name: type(name, (PassedOver,), {}) for name in unknown}
+        while True:
+            ours = {(item, name) for name, item in (stand_ins | known).items()} - {*serialization.get_safe_globals()}
+            try:
+                with serialization.safe_globals([*ours]), check_sparse_tensor_invariants(), path.open("rb") as file:
+                    return torch.load(file, map_location="cpu", weights_only=True)
+            except Exception as error:
+                if not unknown or isinstance(error, MemoryError):
+                    raise
+                # Torch puts items only into plain containers, and names the stand-in that has to be one.
+                name = next((name for name in stand_ins.keys() - known.keys() if f"{name}'" in str(error)), None)
+                if name is None:
+                    raise _Refused(holds_objects(", ".join(sorted(unknown)))) from error
+                plain = list if "append" in str(error) else OrderedDict
+                known[name] = type(name, (), {"__new__": lambda *_, plain=plain: plain()})
+
+
+def _plain_data() -> dict[str, Any]:
+    """A script's arguments, and NumPy's arrays and scalars, since masks and weights are also stored so."""
+    import numpy as np
+
+    dtypes = (type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDSU")
+    classes = (PassedOver, argparse.Namespace, np.ndarray, np.dtype, *dtypes)
+    data: dict[str, Any] = {f"{item.__module__}.{item.__qualname__}": item for item in classes}
+    rebuilders: list[Any] = [value.__reduce__()[0] for value in (np.zeros(1), np.float64(0))]
+    # NumPy 2 renamed the module, and a file may come from either side of that.
+    data |= {f"numpy.{core}.multiarray.{item.__name__}": item for item in rebuilders for core in ("core", "_core")}
+    # An empty array's values are pickled as a call of bytes, and methods and nested classes as calls of getattr.
+    return data | {"builtins.bytes": lambda: b"", "builtins.getattr": lambda *_: PassedOver}
+
+
 def _read_safetensors(path: Path) -> dict[str, Any]:
     from safetensors import safe_open
 
@@ -134,12 +183,12 @@ def _explain(error: Exception) -> str:
         return text
     if isinstance(error, MemoryError):
         return "claims more memory than is free. If it is not damaged, close other programs or save only the model."
-    if isinstance(error, NewerProtocol):
+    if "Unsupported operand 149" in text:  # the instruction that every such pickle starts with
         return (
-            f"is a pickle of protocol {text}, which cannot be read without the risk of running code. "
+            "is a pickle of protocol 4 or later, which cannot be read without the risk of running code. "
             "If you trust the file, load it yourself and save it with torch.save and its default protocol."
         )
-    pickled = re.search(r"GLOBAL (\S+)", text) if isinstance(error, pickle.UnpicklingError) else None
-    if pickled or "allow_pickle" in text or "TorchScript" in text:
-        return holds_objects(pickled[1] if pickled else None)
+    pickled = re.search(r"GLOBAL (\S+)", text)
+    if pickled or "allow_pickle" in text or "torchscript" in text.lower():
+        return holds_objects(pickled[1] if pickled else "")
     return "is not a PyTorch, .npz or .safetensors file, or it is damaged or cut short. Save or copy it again."

@@ -1,5 +1,6 @@
 """No file runs code, and none costs more memory than its size warrants."""
 
+import argparse
 import collections
 import enum
 import functools
@@ -16,8 +17,7 @@ import torch
 from omegaconf import OmegaConf
 
 import maskconv
-from maskconv.utils.pickles import PassedOver
-from maskconv.utils.tensor_files import read_tensor_file
+from maskconv.utils.tensor_files import PassedOver, read_tensor_file
 
 HUGE = (10**5, 10**5, 3, 3)
 
@@ -49,20 +49,24 @@ def path(tmp_path):
     return tmp_path / "file"
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_objects_beside_the_tensors_are_passed_over(path, zipped):
+def test_objects_beside_the_tensors_are_passed_over(path):
     weight = torch.arange(6.0).view(2, 3)
     objects = [pathlib.Path("out"), range(3), functools.partial(max, 1), Settings.Inner(), frozenset()]
-    objects += [OmegaConf.create({"a": [1]}), np.random.RandomState(0), re.compile("a")]
-    objects += [torch.nn.ReLU()] * zipped  # the older format stores a module's source, which torch refuses
+    objects += [OmegaConf.create({"a": [1]}), np.random.RandomState(0), re.compile("a"), torch.nn.ReLU()]
     others = [{Stage.FIT: 1, Settings: Settings.Inner.method}, collections.deque([1]), np.array([]), np.array(["cat"])]
     tables = [Settings(a=weight), collections.defaultdict(list, a=weight)]
-    torch.save({"objects": objects, "others": others, "tables": tables}, path, _use_new_zipfile_serialization=zipped)
+    torch.save({"objects": objects, "others": others, "tables": tables}, path)
     allowed = set(torch.serialization.get_safe_globals())
     contents = read_tensor_file(path)
     assert [isinstance(item, PassedOver) for item in contents["objects"]] == [True] * len(objects)
     assert [table["a"].tolist() for table in contents["tables"]] == [weight.tolist()] * 2
     assert set(torch.serialization.get_safe_globals()) == allowed
+
+
+def test_the_format_before_pytorch_1_6_may_hold_arguments_and_numpy_values(path):
+    contents = {"args": argparse.Namespace(lr=0.1), "best": np.float32(0.5), "a": np.ones((2, 2))}
+    torch.save(contents, path, _use_new_zipfile_serialization=False)
+    assert maskconv.load_masks(path)["a"].tolist() == [[True, True], [True, True]]
 
 
 def test_nothing_that_the_file_names_is_called(path, tmp_path):
@@ -90,6 +94,7 @@ def test_what_the_user_has_allowed_is_built_and_stays_allowed(path):
         ({"a": torch.ones(2, 2).as_subclass(Marked)}, {}, r"Python objects \(.*Marked\)"),
         ({"a": torch.ones(2, 2, device="meta")}, {}, "have no values"),
         ({"a": torch.ones(2, 2)}, {"pickle_protocol": 4}, "protocol 4"),
+        ({"a": torch.ones(2, 2), "b": Stage.FIT}, {"_use_new_zipfile_serialization": False}, r"Stage\).*save only"),
     ],
 )
 def test_tensors_that_cannot_be_reached_are_named(path, contents, options, message):

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from maskconv.conv.mask import as_mask
-from maskconv.utils.pickles import PassedOver
 from maskconv.utils.stored_names import PRUNE_MASK, stored_names, unwrapped
-from maskconv.utils.tensor_files import holds_objects
+from maskconv.utils.tensor_files import PassedOver, holds_objects
 
 # Where checkpoints keep their model, in order of preference.
-MODEL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network")
+MODEL_KEYS = ("state_dict", "model", "model_state_dict", "net", "model_state", "network")
 _MASK_KEY = re.compile(rf"(?:(.*?)\.)??(?:{PRUNE_MASK}|weight\.mask|parametrizations\.weight\.\d+\.mask|mask)")
 _WEIGHT_KEY = re.compile(rf"(?:(.*?)\.)??(?:{'|'.join(map(re.escape, stored_names('weight')))})")
 # Dense weights hold a few zeros by chance, but far fewer than this share.
