@@ -6,7 +6,7 @@ from pathlib import Path
 
 from maskconv.cli import FAILED_CHECK
 from maskconv.comparison import compare, find_results
-from maskconv.comparison.figures import write_figures
+from maskconv.comparison.figures import render_charts
 from maskconv.comparison.page import as_html
 from maskconv.comparison.records import as_csv, as_json, as_junit
 from maskconv.comparison.text import as_latex, as_markdown
@@ -14,8 +14,9 @@ from maskconv.utils.errors import UserError
 from maskconv.utils.files import write_text
 from maskconv.utils.text import printable
 
-_REPORTS = {"json": as_json, "md": as_markdown, "xml": as_junit, "csv": as_csv, "tex": as_latex, "html": as_html}
+_REPORTS = {"json": as_json, "md": as_markdown, "xml": as_junit, "csv": as_csv, "tex": as_latex}
 _FIGURES_FOLDER = "comparison-figures"
+_RECIPES_WITH_CHARTS = 20  # Matplotlib would take minutes over a sweep of hundreds
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=5,
         metavar="N",
-        help="write PDF and PNG figures of the first N recipes (default: 5)",
+        help="write PDF and PNG figures of the first N recipes (default: 5); the page has charts of at least "
+        f"{_RECIPES_WITH_CHARTS}",
     )
 
 
@@ -47,15 +49,16 @@ def run(arguments: argparse.Namespace) -> int:
     for folder in unfinished:
         print(f"warning: {printable(str(folder))} has not finished, and is left out.", file=sys.stderr)
     comparison = compare(results, tolerance=arguments.tolerance, strict=arguments.strict)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(str(comparison).encode(encoding, "replace").decode(encoding), flush=True)  # not every terminal has ±
+    print(comparison, flush=True)
 
     default = paths[0] if len(paths) == 1 and paths[0].is_dir() else Path()
     output = (arguments.output or default).expanduser()
     try:
         for suffix, render in _REPORTS.items():
             write_text(output / f"comparison.{suffix}", render(comparison))
-        write_figures(drawn := comparison.studies[: arguments.figures], output / _FIGURES_FOLDER)
+        shown = comparison.studies[: max(arguments.figures, _RECIPES_WITH_CHARTS)]
+        charts = render_charts(shown, output / _FIGURES_FOLDER, arguments.figures)
+        write_text(output / "comparison.html", as_html(comparison, charts))
     except OSError as error:
         raise UserError(
             f"Cannot write to {output}: {error.strerror or error}. Choose a folder with --output."
@@ -63,9 +66,9 @@ def run(arguments: argparse.Namespace) -> int:
     print(
         f"\nWrote {printable(str(output / 'comparison.html'))}, and beside it .json, .md, .csv, .tex and .xml (JUnit)."
     )
-    if drawn:
+    if drawn := arguments.figures:
         total = len(comparison.studies)
-        rest = f", for the first {len(drawn)} recipes. Add --figures {total} for all" if len(drawn) < total else ""
+        rest = f", for the first {drawn} recipes. Add --figures {total} for all" if drawn < total else ""
         print(f"The figures are in {_FIGURES_FOLDER} as PDF and PNG{rest}.")
 
     if not comparison.ok:

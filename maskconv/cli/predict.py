@@ -34,13 +34,13 @@ def run(arguments: argparse.Namespace) -> int:
         for outcome in predict(classifier, files, top=top, batch_size=arguments.batch_size):
             if isinstance(outcome, Unreadable):
                 unreadable += 1
-                print(_for_terminal(outcome.reason), file=sys.stderr)
+                print(printable(outcome.reason), file=sys.stderr)
             else:
                 write(outcome)
         if unreadable == len(files):  # inside the block, so that an earlier table is kept
             raise UserError("No image could be read.")
     if output:
-        print(f"Wrote the labels of {len(files) - unreadable} images to {_for_terminal(str(output))}.")
+        print(f"Wrote the labels of {len(files) - unreadable} images to {printable(str(output))}.")
     if unreadable:
         raise UserError(f"{unreadable} of {len(files)} files could not be read. The others have their labels.")
     return 0
@@ -59,14 +59,9 @@ def _writer(output: Path | None, top: int) -> Iterator[Callable[[Prediction], ob
 
 
 def _show(prediction: Prediction) -> None:
-    print(*_cells(prediction, _for_terminal, ".1%"), sep="\t")
+    print(*_cells(prediction, printable, ".1%"), sep="\t")
 
 
 def _cells(prediction: Prediction, escape: Callable[[str], str], style: str) -> list[str]:
     pairs = [(escape(name), format(probability, style)) for name, probability in prediction.classes]
     return [escape(prediction.file), *(cell for pair in pairs for cell in pair)]
-
-
-def _for_terminal(text: str) -> str:
-    encoding = sys.stdout.encoding or "utf-8"
-    return printable(text).encode(encoding, "backslashreplace").decode(encoding)

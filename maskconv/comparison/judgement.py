@@ -34,6 +34,21 @@ class _TestSet:
     floor: float
 
 
+@dataclass(frozen=True)
+class _Pair:
+    """Two series over the seeds that both have, and the noise between them."""
+
+    before: Series
+    after: Series
+    noise: float
+    sampling: SamplingError
+    floor: float
+
+    def test(self, tolerance: float, strict: bool) -> Verdict:
+        before, after = self.before.values("top1"), self.after.values("top1")
+        return paired_test(before, after, tolerance, self.noise, strict, self.floor, self.sampling)
+
+
 def compare(results: Sequence[RunResult], *, tolerance: float | None = None, strict: bool = False) -> Comparison:
     """Judge each mask against the baseline with the same recipe and seeds.
 
@@ -69,10 +84,8 @@ def compare(results: Sequence[RunResult], *, tolerance: float | None = None, str
                     row = replace(row, notes=(_why_unpaired(series, baseline, baselines), *row.notes))
                 else:
                     row = replace(row, notes=(*row.notes, *gaps))
-            elif (
-                series.first.arm == "reference" and (third := _test(baseline, series, 0, strict, test_set)) is not None
-            ):
-                row = replace(row, series=series.shared_with(group[0]), difference=third.difference)
+            elif series.first.arm == "reference" and (pair := _pair(baseline, series, test_set)):
+                row = replace(row, series=pair.after, difference=pair.test(0, strict).difference)
             rows.append(row)
         problem, signs = (None, ()) if baseline is None else diagnose_recipe(baseline)
         studies.append(Study(title, recipe, tuple(rows), problem, signs))
@@ -83,26 +96,25 @@ def _judge(
     row: Row, baseline: Series | None, reference: Series | None, tolerance: float, strict: bool, test_set: _TestSet
 ) -> Row:
     series, floor = row.series, test_set.floor
-    implementation = _test(reference, series, tolerance, strict, test_set)
+    implementation = third.test(tolerance, strict) if (third := _pair(reference, series, test_set)) else None
     ok = implementation is None or implementation.outcome != "REGRESSION"
-    if baseline is None or (verdict := _test(baseline, series, tolerance, strict, test_set)) is None:
+    if baseline is None or (pair := _pair(baseline, series, test_set)) is None:
         notes = diagnose_loss(series, None, reference, None, implementation)
         return replace(row, implementation=implementation, notes=tuple(notes), ok=ok)
-    paired = series.shared_with(baseline)
+    paired, verdict = pair.after, pair.test(tolerance, strict)
     notes = [str(verdict)]
     if verdict.assumed_noise == 0:
         notes.append("It equals the baseline at every epoch.")
     if verdict.baseline_at_chance:
-        worst = min(baseline.shared_with(paired).runs.values(), key=lambda run: run.top1)
+        worst = min(pair.before.runs.values(), key=lambda run: run.top1)
         notes.append(f"The baseline has {worst.top1:.2f}% with seed {worst.seed}, and needs more than {floor:.2f}%.")
         return Row(row.label, paired, verdict.difference, verdict, implementation, tuple(notes), ok=False)
     if baseline.mean("top1") - tolerance <= floor:
         notes.append("The tolerance is so wide that a mask at chance could pass. Lower it, or train for longer.")
     # With few seeds the interval can be too wide to convict a run that lost far more than it may.
     losses = (baseline.runs[seed].top1 - run.top1 for seed, run in paired.runs.items())
-    sampling = _sampling_error(baseline.shared_with(paired), paired, test_set)
     noise = ASSUMED_NOISE if paired.first.epochs else 0  # which comes from training
-    is_no_luck = exceeds_luck(-verdict.difference, verdict.seeds, noise, sampling)
+    is_no_luck = exceeds_luck(-verdict.difference, verdict.seeds, noise, pair.sampling)
     always_behind = is_no_luck and all(round(loss, 10) > tolerance for loss in losses)
     if always_behind and verdict.outcome == "INCONCLUSIVE":
         which = "its only seed" if verdict.seeds == 1 else "every seed"
@@ -111,15 +123,13 @@ def _judge(
         notes.append("It fails because strict is set.")
     if left_out := [str(seed) for seed in series.seeds if seed not in paired.runs]:
         notes.append(f"Left out for want of a baseline: seed {', '.join(left_out)}.")
-    notes += diagnose_loss(paired, baseline.shared_with(paired), reference, verdict, implementation)
+    notes += diagnose_loss(paired, pair.before, reference, verdict, implementation)
     ok = ok and verdict.ok and not always_behind
     return Row(row.label, paired, verdict.difference, verdict, implementation, tuple(notes), ok)
 
 
-def _test(
-    baseline: Series | None, candidate: Series, tolerance: float, strict: bool, test_set: _TestSet
-) -> Verdict | None:
-    """Over the seeds that both have. None if there are none."""
+def _pair(baseline: Series | None, candidate: Series, test_set: _TestSet) -> _Pair | None:
+    """None if they share no seed."""
     if baseline is None or not (before := baseline.shared_with(candidate)).runs:
         return None
     after = candidate.shared_with(baseline)
@@ -129,9 +139,9 @@ def _test(
         alike = all(before.values(name) == after.values(name) for name in ("top5", "sparsity"))
     else:
         alike = bool(losses) and losses == after.curve("train_loss")
-    is_same = alike and before.values("top1") == after.values("top1")
-    noise, sampling = (0.0, NO_ERROR) if is_same else (ASSUMED_NOISE, _sampling_error(before, after, test_set))
-    return paired_test(before.values("top1"), after.values("top1"), tolerance, noise, strict, test_set.floor, sampling)
+    if alike and before.values("top1") == after.values("top1"):
+        return _Pair(before, after, 0.0, NO_ERROR, test_set.floor)
+    return _Pair(before, after, ASSUMED_NOISE, _sampling_error(before, after, test_set), test_set.floor)
 
 
 def _sampling_error(before: Series, after: Series, test_set: _TestSet) -> SamplingError:

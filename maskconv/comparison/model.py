@@ -11,9 +11,8 @@ from maskconv.comparison.series import Series
 from maskconv.utils.text import duration, printable, table
 
 Status = Literal["failed", "inconclusive", "passed", "not judged"]
-COLUMNS = ("run", "seeds", "top-1", "top-5", "difference", "sparsity", "time", "verdict")
-# Every column in order, with the figure that some run must have for the optional ones to be shown.
-_ALL_COLUMNS = (*COLUMNS[:4], "validation", *COLUMNS[4:6], "live MACs", *COLUMNS[6:])
+_COLUMNS = ("run", "seeds", "top-1", "top-5", "validation", "difference", "sparsity", "live MACs", "time", "verdict")
+# The columns that are shown only if some run has this figure.
 _OPTIONAL = {"top-5": "top5", "validation": "validation_top1", "live MACs": "macs"}
 _UNITS = (("G", 1e9), ("M", 1e6), ("k", 1e3), ("", 1))
 _WIDTH = 110
@@ -50,7 +49,7 @@ class Row:
             return "not judged"
         return "passed" if self.verdict.outcome == "PASS" else "inconclusive"
 
-    def cells(self, columns: Sequence[str] = COLUMNS) -> tuple[str, ...]:
+    def cells(self, columns: Sequence[str]) -> tuple[str, ...]:
         """One for each column. With several seeds, accuracies are the mean and the standard deviation."""
         series, verdict = self.series, self.verdict
         outcome: str = (self.status or "") if verdict is None else verdict.outcome
@@ -84,7 +83,7 @@ class Study:
     @property
     def columns(self) -> tuple[str, ...]:
         absent = {name for name, key in _OPTIONAL.items() if not any(row.series.measured(key) for row in self.rows)}
-        return tuple(name for name in _ALL_COLUMNS if name not in absent)
+        return tuple(name for name in _COLUMNS if name not in absent)
 
     def note_lines(self) -> list[tuple[str, list[str]]]:
         """The notes as headings, each with its points."""

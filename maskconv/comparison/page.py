@@ -1,12 +1,15 @@
 """A comparison as one HTML page that needs no other file, and runs no script."""
 
+from collections.abc import Mapping, Sequence
+
 import jinja2
 
-from maskconv.comparison import charts, text
+from maskconv.comparison import text
 from maskconv.comparison.model import Comparison
 
 
-def as_html(comparison: Comparison) -> str:
+def as_html(comparison: Comparison, charts: Sequence[Mapping[str, str]] = ()) -> str:
+    """`charts` is what `render_charts` gives for the first studies."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,

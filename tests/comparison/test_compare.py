@@ -1,6 +1,7 @@
 """The runs here are made up: only the judging is under test."""
 
 import csv
+import io
 import json
 import re
 from dataclasses import replace
@@ -15,8 +16,7 @@ from PIL import Image
 import maskconv
 from maskconv.cli import main
 from maskconv.comparison import compare, find_results, save_result
-from maskconv.comparison.charts import choose_pens, plan_charts
-from maskconv.comparison.figures import draw
+from maskconv.comparison.charts import draw_charts
 from maskconv.comparison.page import as_html
 from maskconv.comparison.records import as_csv
 from maskconv.comparison.text import as_latex, as_markdown
@@ -276,19 +276,21 @@ def test_names_stay_text(tmp_path, capsys):
     folder = save(tmp_path, runs("stock", [78], recipe={name: name}) + hostile)
     assert main(["compare", folder]) == 3
     assert "\x1b" not in capsys.readouterr().out
-    tags = []
+    tags, texts = [], []
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append(tag)
+    parser.handle_data = texts.append
     parser.feed((tmp_path / "comparison.html").read_text(encoding="utf-8"))
     assert "svg" in tags
     assert "script" not in tags
+    assert "<script>$\\frac$日" in texts  # the layer, which only the chart names
     assert ElementTree.parse(tmp_path / "comparison.xml").find(".//testcase").get("name").startswith("<script>")
     assert r"| \<script\>alert(1)\</script\>\|\*" in (tmp_path / "comparison.md").read_text(encoding="utf-8")
 
 
 @pytest.fixture
 def no_charts(monkeypatch):
-    monkeypatch.setattr("maskconv.comparison.figures.plan_charts", lambda lines: [])
+    monkeypatch.setattr("maskconv.comparison.figures.draw_charts", lambda rows: [])
 
 
 @pytest.mark.usefixtures("no_charts")
@@ -359,7 +361,11 @@ def test_bad_paths(tmp_path, capsys):
 
 
 def charts_of(results):
-    return {chart.name: chart for chart in plan_charts(choose_pens(compare(results).studies[0]))}
+    return {chart.name: chart.figure.axes[0] for chart in draw_charts(compare(results).studies[0].rows)}
+
+
+def lines_of(axes):
+    return {label: line.get_xydata().tolist() for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
 
 
 def test_macs_and_validation_have_columns_only_where_there_are_some():
@@ -378,35 +384,52 @@ def test_macs_and_validation_have_columns_only_where_there_are_some():
 def test_a_line_joins_the_sparsities_of_one_method():
     results = runs("st3_90", [70.0, 72.0], sparsity=0.9) + runs("st3_50", [77.0]) + runs("st3_50", [75.0], sparsity=0.7)
     results += runs("st3_80", [74.0], sparsity=0.8, kernel="sparse") + runs("nm_2_4", [76.0])
-    chart = charts_of(STOCK + results)["sparsity"]
-    lines = {line.label: [(point.x, point.y) for point in line.points] for line in chart.lines[1:-1]}
-    assert lines == {"st3": [(0.5, 77), (0.7, 75), (0.9, 71)], "st3_80": [(0.8, 74)], "nm_2_4": [(0.5, 76)]}
-    (axes,) = draw(chart, compare(STOCK).studies[0]).axes
-    assert [[0.5, 77], [0.7, 75], [0.9, 71]] in [line.get_xydata().tolist() for line in axes.lines]
+    axes = charts_of(STOCK + results + runs("_own", [60.0]))["sparsity"]
+    lines = lines_of(axes)
+    assert list(lines)[:2] == ["stock", "tolerance of 1"]
+    assert dict(list(lines.items())[2:]) == {
+        "st3": [[0.5, 77], [0.7, 75], [0.9, 71]],
+        "st3_80": [[0.8, 74]],
+        "nm_2_4": [[0.5, 76]],
+        " _own": [[0.5, 60]],
+    }
+    bars = [bar for collection in axes.collections for bar in collection.get_segments() if len(bar)]
+    assert len(bars) == 2  # the baseline's, and that of the only mask with several seeds
+    np.testing.assert_allclose(bars[1], [[0.9, 71 - 2**0.5], [0.9, 71 + 2**0.5]])
 
 
 @pytest.mark.parametrize("tolerance", [0.0, 3.0])
 def test_the_sparsity_chart_shows_the_tolerance_and_does_not_magnify_noise(tolerance):
-    chart = charts_of(runs("stock", [78.0]) + runs("good", [78.04], tolerance=tolerance))["sparsity"]
-    assert {line.points[0].y for line in chart.lines if line.is_level} == {78, 78 - tolerance}
-    assert chart.y.low < 78 - tolerance
-    assert chart.y.high - chart.y.low >= 2
-
-
-def test_the_page_places_points_by_its_own_ticks():
-    page = as_html(compare(runs("mine_20", [60.0], sparsity=0.2) + runs("mine_80", [40.0], sparsity=0.8)))
-    svg = ElementTree.fromstring(re.findall("<svg.*?</svg>", page, re.DOTALL)[2])
-    ticks = {text.text: text.attrib for text in svg.iter("text")}
-    expected = [f"{ticks[x]['x']},{ticks[y]['y']}" for x, y in (("20%", "60"), ("80%", "40"))]
-    assert svg.find(".//polyline").get("points").split() == expected
+    axes = charts_of(runs("stock", [78.0]) + runs("good", [78.04], tolerance=tolerance))["sparsity"]
+    assert {line.get_ydata()[0] for line in axes.lines if list(line.get_xdata()) == [0, 1]} == {78, 78 - tolerance}
+    low, high = axes.get_ylim()
+    assert low < 78 - tolerance
+    assert high - low >= 2
 
 
 def test_a_diverged_loss_leaves_a_gap():
     losses = [2.0, 1.0, float("nan"), 3e38, float("inf"), 1.5]
     history = [EpochRecord(epoch, loss, 1.0, 1.0, 1.0, 1.0, 1.0) for epoch, loss in enumerate(losses, 1)]
-    chart = charts_of(runs("stock", [1.0], history=history))["train_loss"]
-    assert [[point.y for point in points] for points in chart.lines[0].stretches()] == [[2, 1], [1.5]]
-    assert 0.9 < chart.y.low < chart.y.high < 2.1
+    axes = charts_of(runs("stock", [1.0], history=history))["train_loss"]
+    np.testing.assert_equal(axes.lines[0].get_ydata(), [2, 1, np.nan, np.nan, np.nan, 1.5])
+    assert axes.get_ylim() == pytest.approx((1, 2), abs=0.1)
+
+
+@pytest.mark.parametrize(("figures", "charts"), [(0, 1), (2, 2)])
+def test_the_page_of_a_long_sweep_says_how_to_get_its_later_charts(tmp_path, monkeypatch, figures, charts):
+    monkeypatch.setattr("maskconv.cli.compare._RECIPES_WITH_CHARTS", 1)
+    folder = save(tmp_path, [run for epochs in (1, 2) for run in runs("stock", [78.0], epochs=epochs, history=[])])
+    assert main(["compare", folder, f"--figures={figures}"]) == 0
+    page = (tmp_path / "comparison.html").read_text(encoding="utf-8")
+    assert (page.count("<table"), page.count("<svg"), page.count("--figures 2")) == (2, charts, 2 - charts)
+    assert len(list(tmp_path.glob("comparison-figures/*.png"))) == figures
+
+
+@pytest.mark.usefixtures("no_charts")
+def test_a_terminal_that_lacks_a_letter_gets_its_code(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(shown := io.BytesIO(), "ascii"))
+    assert main(["compare", save(tmp_path, STOCK)]) == 0
+    assert rb"78.10 \xb1 0.26" in shown.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -448,7 +471,7 @@ def test_an_own_loop_writes_what_compare_reads(tmp_path):
     assert (stock.series.mean("macs"), mine.series.mean("macs")) == (40 * 9 + 135, 10 * 9 + 135)
     assert "top-5" not in words(comparison)
     assert list(charts_of(find_results([tmp_path])[0])) == ["train_loss", "sparsity", "macs", "density"]
-    assert "nan" not in as_html(comparison).replace("dominant", "") + as_csv(comparison)
+    assert "nan" not in as_html(comparison) + as_csv(comparison)
 
 
 def test_an_own_loops_answers_give_the_noise_of_its_test_set(tmp_path):
