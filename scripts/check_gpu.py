@@ -26,9 +26,10 @@ import torch
 from maskconv.cli import exit_status
 from maskconv.config.compose import compose
 from maskconv.data import load_data
+from maskconv.machine.hardware import choose_hardware
 from maskconv.runs.checkpoints import CHECKPOINT_FILE
 from maskconv.runs.identity import Run, plan_runs
-from maskconv.training.precision import hardware_for
+from maskconv.training.precision import begun_precision, hardware_for
 from maskconv.training.reporting.console import show_log
 from maskconv.utils.files import write_text
 
@@ -42,7 +43,7 @@ AIM = 77.0
 _KEEP_THE_AIM = {"data.root", "seeds", "precision", "kernel", "compile", "cuda_graphs", "twin_steps", "reference"}
 _TRAININGS = {"quick": "`experiment=quick`", "recipe": "Full recipe"}
 _STEPS = {"eager": "eager", "graphs": "CUDA graphs"}
-_OTHERS = {"overhead": "benchmark_overhead.py", "speed": "benchmark_step.py", "loading": "benchmark_loading.py"}
+_OTHERS = {"overhead": "scripts.speed.overhead", "speed": "scripts.speed.step"}
 _OWN_GROUP: dict[str, Any] = {"start_new_session": True}
 if sys.platform == "win32":
     _OWN_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
@@ -57,19 +58,18 @@ def stages(output: Path, overrides: list[str], full: bool = False) -> Stages:
     train = ["train.py", "mask=magnitude_50", "device=cuda", f"output='{output / 'runs'}'"]
     # Each set of overrides has its own times, as it has its own runs.
     times = output / f"steps-{hashlib.sha256(shlex.join(overrides).encode()).hexdigest()[:8]}"
-    steps = ["scripts/benchmark_training.py", "device=cuda", *overrides]
+    steps = ["-m", "scripts.speed.training", "device=cuda", *overrides]
     short = {
         **{f"{path.parent.name}-{path.stem}": ["-m", "pytest", "-q", "-m", "cuda", str(path)] for path in tests},
         "quick": [*train, "experiment=quick", *overrides],
         # `check` adds model.weights, which is the baseline that `quick` trains.
         "compress": [*train, "experiment=quick", *overrides, "mask=compress_50", "epochs=0"],
         "eager": [*steps, "cuda_graphs=false", "--output", f"{times}-eager.json"],
-        "overhead": ["scripts/benchmark_overhead.py", "--device=cuda"],
+        "overhead": ["-m", "scripts.speed.overhead", "--device=cuda"],
         "graphs": [*steps, "cuda_graphs=true", "--output", f"{times}-graphs.json"],
     }
     long = {
-        "speed": ["scripts/benchmark_step.py", "--device=cuda", f"--output={output / 'speed.json'}"],
-        "loading": ["scripts/benchmark_loading.py", "device=cuda", *overrides],
+        "speed": ["-m", "scripts.speed.step", "--device=cuda", f"--output={output / 'speed.json'}"],
         "recipe": [*train, *overrides],
     }
     return short | long if full else short
@@ -83,6 +83,7 @@ def prepare(todo: Stages) -> tuple[str, dict[str, list[Run]]]:
         hardware = hardware_for(config)
         with show_log(visible=True):
             dataset = load_data(config)
+        hardware = choose_hardware(config.device, begun_precision(plan_runs(config, dataset, hardware, 1)))
         runs[name] = plan_runs(config, dataset, hardware, 1)
     images = dataset.name + (" (generated images)" if dataset.generated else "")
     return f"{config.model.name} on {images}: {hardware}, torch {torch.__version__}", runs
@@ -107,11 +108,14 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     if sys.platform == "win32":
         process.send_signal(signal.CTRL_BREAK_EVENT)
     else:
-        os.kill(-process.pid, signal.SIGTERM)
+        os.killpg(process.pid, signal.SIGTERM)
     try:
         process.wait(_SECONDS_TO_SAVE)
     except subprocess.TimeoutExpired:
-        process.kill()  # its data workers end when they find it gone
+        if sys.platform == "win32":
+            process.kill()
+        else:
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
@@ -201,7 +205,7 @@ def _last_verdict(log: Path) -> str:
 
 
 def _overhead_lines(log: str) -> Iterator[Line]:
-    """The rows of the last table that benchmark_overhead.py printed."""
+    """The rows of the last table that scripts.speed.overhead printed."""
     for label, ours, theirs, target in re.findall(r"^\| (.+) \| (.+) \| (.*) \| (.+) \|", log.split("---")[-1], re.M):
         yield label, ours + (f" (`torch.nn.utils.prune`: {theirs})" if theirs else ""), f"target {target}"
 
@@ -235,7 +239,7 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=Path("runs/gpu"))
     parser.add_argument("--minutes", type=float, default=25, help="stop after this long, not counting the download")
     parser.add_argument("--retry", action="store_true", help="run the stages that failed again")
-    parser.add_argument("--full", action="store_true", help="then the long benchmarks and the recipe of 200 epochs")
+    parser.add_argument("--full", action="store_true", help="then the long benchmark and the recipe of 200 epochs")
     options = parser.parse_intermixed_args()
     if not options.minutes >= 2:
         parser.error("--minutes must be at least 2: a stage needs time to start, and to save its work.")

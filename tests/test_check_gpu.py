@@ -3,7 +3,9 @@
 import contextlib
 import json
 import re
+import select
 import shlex
+import subprocess
 import sys
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +16,7 @@ import pytest
 from maskconv.cli import main
 from maskconv.comparison import find_results
 from maskconv.config.compose import compose
+from maskconv.machine.hardware import choose_hardware
 from maskconv.runs.identity import Run
 from maskconv.runs.results import RunResult
 from maskconv.training.experiment import train_arms
@@ -32,6 +35,16 @@ def test_a_piece_stops_in_time_and_the_next_repeats_only_what_is_unfinished(tmp_
     assert [(tmp_path / f"{name}.log").read_text().count("ran") for name in ("good", "bad", "slow")] == [1, 2, 1]
 
 
+def test_a_stage_that_will_not_stop_is_killed_with_its_workers(monkeypatch):
+    monkeypatch.setattr(check_gpu, "_SECONDS_TO_SAVE", 0.1)
+    command = ["sh", "-c", "trap '' TERM; sleep 60 & echo started; wait"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as stage:
+        stage.stdout.readline()
+        check_gpu._stop(stage)
+        # The pipe ends only when the worker, which holds it too, is gone.
+        assert select.select([stage.stdout], [], [], 30)[0]
+
+
 def test_a_stage_that_passed_with_other_overrides_runs_again(tmp_path):
     assert check_gpu.run_stages({"recipe": ["-c", "exit(0)"]}, tmp_path, 60) == 0
     assert check_gpu.run_stages({"recipe": ["-c", "exit(3)"]}, tmp_path, 60) == 1
@@ -48,7 +61,7 @@ def test_the_valuable_stages_come_first_and_the_full_recipe_only_on_request(tmp_
     short, full = (list(check_gpu.stages(tmp_path, [], full)) for full in (False, True))
     assert "checks-test_twin" in short[:-5]
     assert short[-5:] == ["quick", "compress", "eager", "overhead", "graphs"]
-    assert full == [*short, "speed", "loading", "recipe"]
+    assert full == [*short, "speed", "recipe"]
 
 
 @pytest.mark.parametrize(
@@ -93,8 +106,9 @@ def test_the_compress_stage_takes_the_baseline_that_quick_trained(learning, tmp_
     assert re.search(r"`compress`.* points \(95% interval .* passed", (tmp_path / "table.md").read_text())
 
 
-def test_it_looks_for_the_runs_that_train_py_makes(tiny):
-    arguments = [*tiny, "mask=stock", "epochs=0", "data.validation=0.25"]
-    (result,) = train_arms(compose(arguments))
+def test_it_looks_for_the_runs_that_train_py_makes_in_the_precision_that_they_began_in(tiny, monkeypatch):
+    arguments = [*tiny, "mask=stock", "epochs=0", "data.validation=0.25", "precision=auto"]
+    (result,) = train_arms(compose([*arguments, "precision=float32"]))
+    monkeypatch.setattr(check_gpu, "hardware_for", lambda config: choose_hardware("cpu", "bfloat16"))
     _, runs = check_gpu.prepare({"quick": ["train.py", *arguments]})
     assert runs["quick"][0].load_result().recipe == result.recipe

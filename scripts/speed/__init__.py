@@ -1,1 +1,1 @@
-"""The cases of benchmark_step.py."""
+"""Benchmarks of time and memory. docs/results.md has their figures."""

@@ -8,7 +8,7 @@ from scipy import stats
 from maskconv.checks import verdict
 from maskconv.checks.accuracy import paired_test
 from maskconv.checks.sampling import error_from_counts, error_from_pairs
-from scripts.simulate_verdict import rates
+from scripts.studies.verdict import rates
 
 
 def rate(outcome, seeds, loss, noise, tolerance=1.0, trials=3000):

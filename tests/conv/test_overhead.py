@@ -1,43 +1,35 @@
-"""The counts of scripts/benchmark_overhead.py. Its timings are no matter for a test."""
-
-import runpy
-from pathlib import Path
-from types import SimpleNamespace
+"""The counts of scripts/speed/overhead.py. Its timings are no matter for a test."""
 
 import pytest
 import torch
 
 import maskconv
-
-
-@pytest.fixture(scope="module")
-def script():
-    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "benchmark_overhead.py")))
+from scripts.speed import overhead
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_a_mask_adds_one_operation_to_each_pass(script, device):
+def test_a_mask_adds_one_operation_to_each_pass(device):
     def operations(model):
         model = model[:6].append(torch.nn.Flatten()).to(device)
-        step = script.training_step(model, script.sgd(model), torch.randn(2, 2, 4, 4).to(device))
+        step = overhead.training_step(model, overhead.sgd(model), torch.randn(2, 2, 4, 4).to(device))
         step()
-        return script.count_operations(step)
+        return overhead.count_operations(step)
 
-    assert operations(maskconv.prune(script.blocks(), 0.5)) - operations(script.blocks()) == 2 * 2
-
-
-@pytest.mark.cuda
-def test_a_rigl_update_of_resnet50_waits_three_times(script):
-    assert script.count_waits(torch.device("cuda")) == 3
+    assert operations(maskconv.prune(overhead.blocks(), 0.5)) - operations(overhead.blocks()) == 2 * 2
 
 
 @pytest.mark.cuda
-def test_a_gradual_update_waits_no_more_often_for_more_layers(script):
+def test_a_rigl_update_of_resnet50_waits_three_times():
+    assert overhead.count_waits(torch.device("cuda")) == 3
+
+
+@pytest.mark.cuda
+def test_a_gradual_update_waits_no_more_often_for_more_layers():
     def waits(blocks):
-        model = maskconv.convert(script.blocks()[: 3 * blocks]).cuda()
-        schedule = maskconv.make_schedule("gradual", model, script.sgd(model), sparsity=0.5, steps=10, every=1)
+        model = maskconv.convert(overhead.blocks()[: 3 * blocks]).cuda()
+        schedule = maskconv.make_schedule("gradual", model, overhead.sgd(model), sparsity=0.5, steps=10, every=1)
         schedule.step()
-        with script.Waits() as waits:
+        with overhead.Waits() as waits:
             schedule.step()
         return waits.count
 

@@ -1,21 +1,13 @@
 """The whole step of ResNet50 under masks, and the other libraries' ways to prune it."""
 
-import contextlib
-import io
-import statistics
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import torch
 import torch_pruning
 from torch import Tensor, nn
 from torch.nn.utils import prune as torch_prune
 
 import maskconv
-from maskconv.models import build_model
-from speed.bench import NO_SLOWER, TARGETS, Bench, Row, Surgery, speed_row
+from scripts.speed.bench import NO_SLOWER, TARGETS, Bench, Row, Surgery, speed_row
 
 
 def masked(percent: float, budget: str = "uniform", **keywords: Any) -> Surgery:
@@ -44,23 +36,10 @@ def with_shrink(model: nn.Module, images: Tensor) -> nn.Module:
     return maskconv.shrink(masked(50, pattern="channel")(model, images), images[:1])
 
 
-def with_sparseprop(percent: int, model: nn.Module, images: Tensor) -> nn.Module:
-    from sparseprop.utils import swap_modules_with_sparse
-
-    with contextlib.redirect_stdout(io.StringIO()):
-        return swap_modules_with_sparse(maskconv.restore(masked(percent)(model, images)), images.shape, inplace=True)
-
-
 def uniform(bench: Bench) -> list[Row]:
     arms = {f"uniform {percent}%": bench.step(masked(percent)) for percent in (10, 30, 50, 70, 80, 90, 95, 98)}
     targets = dict.fromkeys(arms, NO_SLOWER) | {f"uniform {percent}%": least for percent, least in TARGETS.items()}
     return bench.compare(arms, targets if bench.on_cpu else None)
-
-
-def other_masks(bench: Bench) -> list[Row]:
-    arms = {f"global magnitude {percent}%": bench.step(masked(percent, "global")) for percent in (50, 90)}
-    arms |= {f"uniform {percent}%, NCHW": bench.step(masked(percent), "NCHW") for percent in (50, 90)}
-    return bench.compare(arms, dict.fromkeys(arms, NO_SLOWER) if bench.on_cpu else None)
 
 
 def dense(bench: Bench) -> list[Row]:
@@ -80,28 +59,3 @@ def channels(bench: Bench) -> list[Row]:
     rows = bench.compare({name: bench.step(surgery) for name, surgery in surgeries.items()}, targets)
     shrunk, theirs = (row.measured / 1000 for row in rows[2:])
     return [*rows, speed_row("`shrink` against Torch-Pruning's model", shrunk, theirs, 1 / 1.05)]
-
-
-def variant(label: str, bench: Bench, **changes: Any) -> list[Row]:
-    bench = replace(bench, **changes)
-    torch.set_num_threads(bench.threads)
-    return bench.compare({f"{label}, uniform {percent}%": bench.step(masked(percent)) for percent in (50, 90)})
-
-
-def sparseprop(bench: Bench) -> list[Row]:
-    return bench.compare(
-        {f"SparseProp, uniform {p}%": bench.step(partial(with_sparseprop, p), "NCHW") for p in (90, 95)}
-    )
-
-
-def planning(bench: Bench) -> Iterator[Row]:
-    """What the first step under new masks takes beyond the next one."""
-    for percent in (50, 90):
-        model = masked(percent)(build_model("resnet50", 100), torch.empty(0))
-        step, extra = bench.step(lambda *_, model=model: model), []  # type: ignore[misc]
-        step()
-        for _ in range(3):
-            maskconv.set_masks(model, {name: mask.roll(1, 0) for name, mask in maskconv.get_masks(model).items()})
-            extra.append(bench.seconds(step) - bench.seconds(step))
-        seconds = statistics.median(extra)
-        yield Row(f"uniform {percent}%", seconds, 2.0, seconds / 2, most=1.0)

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from maskconv.machine.allocator import tune_allocator
-from speed.bench import Bench, Row, Surgery
-from speed.fused import fused
-from speed.models import masked, with_torch_prune
+from scripts.speed.bench import Bench, Row, Surgery
+from scripts.speed.cases.fused import fused
+from scripts.speed.cases.models import masked, with_torch_prune
 
 MEMORY_ARMS: dict[str, tuple[Surgery | None, float | None]] = {
     'uniform 50%, `kernel="dense"`': (masked(50, kernel="dense"), 1.05),

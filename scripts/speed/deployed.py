@@ -1,19 +1,19 @@
 """Accuracy beside speed: pruned CIFAR-100 ResNet50s under `maskconv.fuse`, against the dense one in ONNX Runtime.
 
-The files are the WEIGHTS of compare_compression.py, and the compressed-*.pt or checkpoint.pt files that it writes.
+The files are the WEIGHTS of scripts.studies.compression, and the compressed-*.pt or checkpoint.pt files that it writes.
 """
 
 import argparse
 
 import torch
-from compare_compression import prepared, top1
-from speed.bench import Bench
-from speed.fused import in_onnx_runtime, inferring
 
 import maskconv
 from maskconv.data import load_dataset
 from maskconv.machine.allocator import tune_allocator
 from maskconv.models import build_model
+from scripts.speed.bench import Bench
+from scripts.speed.cases.fused import in_onnx_runtime, inferring
+from scripts.studies.compression import prepared, top1
 
 BATCHES = 1, 64
 

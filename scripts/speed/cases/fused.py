@@ -15,8 +15,8 @@ import torchvision
 from torch import Tensor, nn
 
 import maskconv
-from speed.bench import FORMATS, NO_SLOWER, Bench, Row, Step, Surgery, speed_row
-from speed.models import masked
+from scripts.speed.bench import FORMATS, NO_SLOWER, Bench, Row, Step, Surgery, speed_row
+from scripts.speed.cases.models import masked
 
 TRAINING = {50: 1.4, 80: 2.5, 90: 3.5, 95: 4.5}
 PRESETS = {50: 1.25, 90: 2.7}

@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from speed.bench import Bench, Step
 
 from maskconv.cli import exit_status
 from maskconv.config.compose import compose
@@ -24,6 +23,7 @@ from maskconv.training.engine import Engine
 from maskconv.training.experiment import open_session
 from maskconv.training.precision import hardware_for
 from maskconv.utils.files import write_text
+from scripts.speed.bench import Bench, Step
 
 # The channel arm warms up first: its first step narrows the model, which discards all that has been compiled.
 ARMS: dict[str, tuple[str, Arm]] = {

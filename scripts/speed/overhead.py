@@ -1,4 +1,4 @@
-"""Measure what masking adds to a step that is bound by the host, by the method in docs/speed.md.
+"""Measure what masking adds to a step that is bound by the host, by the method in docs/results.md.
 
 Exits with status 1 if a target is missed.
 """

@@ -1,11 +1,10 @@
-"""Measure masked training against stock PyTorch, and print every time that docs/speed.md draws on.
+"""Measure masked training against stock PyTorch, for the tables of speed in docs/results.md.
 
 Each case runs its arms in turn, round after round, and reports their medians. A finished case is kept in the JSON
 file, so the same command resumes. Exits with status 1 if a target is missed.
 """
 
 import argparse
-import importlib.util
 import json
 import os
 import platform
@@ -18,14 +17,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from speed import fused
-from speed.bench import Bench, Row
-from speed.layers import layers, peak, rule
-from speed.memory import allocator, memory
-from speed.models import channels, dense, other_masks, planning, sparseprop, uniform, variant
 
 from maskconv.machine.allocator import tune_allocator
 from maskconv.utils.files import write_text
+from scripts.speed.bench import Bench, Row
+from scripts.speed.cases import fused
+from scripts.speed.cases.memory import allocator, memory
+from scripts.speed.cases.models import channels, dense, uniform
 
 FORMAT_VERSION = 1
 
@@ -34,15 +32,7 @@ AGAINST_ONNX = "Case", "ms", "ONNX Runtime, ms", "Speed"
 CASES: dict[str, tuple[Callable[[Bench], Any], tuple[str, ...]]] = {
     "uniform": (uniform, SPEED),
     "channels": (channels, SPEED),
-    "masks": (other_masks, SPEED),
     "dense": (dense, SPEED),
-    "sparseprop": (sparseprop, SPEED),
-    "one-thread": (partial(variant, "one thread", threads=1, rounds=3), SPEED),
-    "imagenet-32": (partial(variant, "ImageNet stem, 32 px", stem="imagenet"), SPEED),
-    "imagenet-224": (partial(variant, "ImageNet stem, 224 px, batch 16", stem="imagenet", pixels=224, batch=16), SPEED),
-    "batch-640": (partial(variant, "ImageNet stem, 32 px, batch 640", stem="imagenet", batch=640, rounds=3), SPEED),
-    "inference-64": (partial(variant, "inference, batch 64", training=False), SPEED),
-    "inference-1": (partial(variant, "inference, batch 1", training=False, batch=1), SPEED),
     "fused-training": (fused.training, SPEED),
     "fused-models": (fused.other_models, SPEED),
     "fused-choice": (fused.choice, ("Case", "`auto`, ms", "Forced, ms", "Speed")),
@@ -50,11 +40,7 @@ CASES: dict[str, tuple[Callable[[Bench], Any], tuple[str, ...]]] = {
     "fused-inference-16": (partial(fused.inference, 16), AGAINST_ONNX),
     "fused-rivals-1": (partial(fused.rivals, 1), AGAINST_ONNX),
     "fused-rivals-16": (partial(fused.rivals, 16), AGAINST_ONNX),
-    "rule": (rule, ("One layer", *SPEED[1:])),
-    "layers": (layers, ("One layer", *SPEED[1:])),
     "memory": (memory, ("Peak memory", "MiB", "Stock, MiB", "Ratio")),
-    "planning": (planning, ("Planning", "s", "Limit, s", "Ratio")),
-    "peak": (peak, ("Kernel", "GFLOP/s", "Peak, GFLOP/s", "Share")),
     "allocator": (allocator, ("Allocator", "Tuned", "Default", "Ratio")),
 }
 
@@ -62,11 +48,11 @@ CASES: dict[str, tuple[Callable[[Bench], Any], tuple[str, ...]]] = {
 def why_not(case: str, bench: Bench) -> str | None:
     if not bench.on_cpu and case.split("-")[0] == "fused":
         return "fusion is for the CPU"
-    if not bench.on_cpu and case in ("sparseprop", "one-thread", "peak", "allocator"):
+    if not bench.on_cpu and case == "allocator":
         return "it is about the CPU"
     if case in ("memory", "allocator") and not (bench.device.startswith("cuda") or Path("/proc/self/status").exists()):
         return "it needs Linux or CUDA"
-    return "pip install sparseprop first" if case == "sparseprop" and not importlib.util.find_spec(case) else None
+    return None
 
 
 def describe(bench: Bench) -> dict[str, Any]:
