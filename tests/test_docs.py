@@ -69,8 +69,8 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_index_has_exactly_the_public_names():
-    first_cells = re.findall(r"^\| (`.*?) \|", PAGES["api.md"].read_text(encoding="utf-8"), re.MULTILINE)
-    names = re.findall(r"`(.*?)`", " ".join(first_cells))
+    index = PAGES["architecture.md"].read_text(encoding="utf-8").partition("| Page | Names |")[2]
+    names = re.findall(r"`(.*?)`", index)
     public = [name for name, value in vars(maskconv).items() if not isinstance(value, types.ModuleType)]
     assert sorted(name for name in names if "." not in name) == sorted(name for name in public if name[0] != "_")
     assert all(callable(pkgutil.resolve_name(name)) for name in names if "." in name)
@@ -80,3 +80,10 @@ def test_the_architecture_names_files_that_exist():
     paths = re.findall(r"`([\w/]+\.(?:py|yaml))`", PAGES["architecture.md"].read_text(encoding="utf-8"))
     assert paths
     assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "maskconv" / path).exists()] == []
+
+
+def test_the_docs_name_exactly_the_scripts_that_can_be_run():
+    text = " ".join(path.read_text(encoding="utf-8") for path in PAGES.values())
+    named = {name.removesuffix(".py").replace(".", "/") for name in re.findall(r"\bscripts(?:[./]\w+)+", text)}
+    scripts = [path for path in ROOT.glob("scripts/**/*.py") if '"__main__"' in path.read_text(encoding="utf-8")]
+    assert named == {path.relative_to(ROOT).with_suffix("").as_posix() for path in scripts}
