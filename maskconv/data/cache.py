@@ -89,8 +89,6 @@ def signature_of(files: Sequence[StrPath], selection: bytes = b"") -> str:
         status = os.stat(file)  # noqa: PTH116 (a Path for each of 60,000 files would double the time)
         # `cp -p` and `tar` set the modification time back, but not the change time.
         digest.update(os.fsencode(f"{file}\0{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}\0"))
-        if os.fspath(file).lower().endswith((".tif", ".tiff")):
-            digest.update(b"32 bits")  # a cache without this mark may hold 32-bit images as black
     return digest.hexdigest()
 
 

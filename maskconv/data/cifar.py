@@ -1,21 +1,28 @@
 """The official CIFAR archives: the python and the binary version, packed or unpacked."""
 
+import hashlib
 import io
+import logging
 import pickle
 import tarfile
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
 from torchvision.datasets import CIFAR10, CIFAR100
+from torchvision.datasets.utils import check_integrity, download_url
 
+from maskconv.data.cache import cache_folder, sole_writer
 from maskconv.data.dataset import Dataset, Split, make_dataset
 from maskconv.data.folders import child
-from maskconv.utils.errors import UserError
+from maskconv.utils.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
 
 IMAGE_SIZE = 32
 SPLIT_SIZES = (50_000, 10_000)
@@ -116,6 +123,47 @@ CIFARS = {
         label_bytes=1,
     ),
 }
+
+
+def fetch(cifar: Cifar) -> Path:
+    """A copy in the cache: the folder of Hugging Face's Parquet files or, failing that, the university's archive."""
+    folder, archive = cache_folder() / f"{cifar.name}-parquet", cache_folder() / cifar.python.archive
+    with sole_writer(folder):
+        if check_integrity(archive, cifar.md5):
+            return archive
+        try:
+            for name, checksum in cifar.hub.files.items():
+                if _sha256(folder / name) != checksum:
+                    _download_from_hub(cifar, folder / name)
+            return folder
+        except Exception as error:  # The clients' errors have no common base.
+            log.info("Hugging Face gave no %s (%s). Trying %s.", cifar.name, reason := first_line(error), cifar.url)
+        try:
+            download_url(cifar.url, archive.parent, archive.name, cifar.md5)
+            return archive
+        except Exception as error:
+            raise UserError(
+                f"Could not download {cifar.name} into {archive.parent} (MASKCONV_CACHE), from Hugging Face ({reason}) "
+                f"or from {cifar.url} ({first_line(error)}). Point at a copy with data.root=PATH or MASKCONV_DATA, or "
+                "run experiment=demo, which needs no data."
+            ) from error
+
+
+def _download_from_hub(cifar: Cifar, path: Path) -> None:
+    from huggingface_hub import hf_hub_download  # slow to import
+
+    log.info("Downloading %s from Hugging Face.", path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
+        place = f"uoft-cs/{cifar.name}", f"{cifar.hub.folder}/{path.name}"
+        file = Path(hf_hub_download(*place, repo_type="dataset", revision=cifar.hub.revision, local_dir=scratch))
+        if _sha256(file) != cifar.hub.files[path.name]:
+            raise ValueError(f"{path.name} has the wrong SHA-256")
+        file.replace(path)
+
+
+def _sha256(path: Path) -> str | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
 
 
 def unpacked_files(cifar: Cifar, folder: Path) -> list[Path]:

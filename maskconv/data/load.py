@@ -7,13 +7,14 @@ from pathlib import Path
 
 from maskconv.config.bounds import share
 from maskconv.config.schema import Config
-from maskconv.data import download, folders, synthetic
+from maskconv.data import folders, synthetic
 from maskconv.data.cache import cache_file, cached
 from maskconv.data.cifar import (
     CIFARS,
     IMAGE_SIZE,
     SPLIT_SIZES,
     Cifar,
+    fetch,
     read_packed,
     read_unpacked,
     unpacked_files,
@@ -122,7 +123,7 @@ def _load_folder(root: str | None, side: int, limits: Limits, stream: bool | Non
 
 def _load_cifar(cifar: Cifar, root: str | None) -> Dataset:
     setting, path = _location(root)
-    path = path or Path(download.fetch(cifar)).resolve()
+    path = path or fetch(cifar).resolve()
     if not path.exists() or (whole := _find_cifar(cifar, path)) is None:
         raise UserError(
             f"{setting} is {path}, which {f'holds no {cifar.name}' if path.exists() else 'does not exist'}. "

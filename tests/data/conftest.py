@@ -4,6 +4,7 @@ import tarfile
 import textwrap
 import uuid
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,7 @@ def cache(tmp_path, monkeypatch):
     """An empty cache, no data named by the environment, and no address to download from."""
     monkeypatch.setenv("MASKCONV_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("MASKCONV_DATA", raising=False)
-    monkeypatch.setenv("HF_ENDPOINT", (tmp_path / "nothing").as_uri())
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", Mock(side_effect=OSError("no network")))
     for name, cifar in CIFARS.items():
         monkeypatch.setitem(CIFARS, name, replace(cifar, url=(tmp_path / "nothing").as_uri()))
     return tmp_path / "cache"
