@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -13,9 +14,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from maskconv.cli import FAILED_CHECK, INTERRUPTED, exit_status
-from maskconv.config.compose import CONF_DIR as CONF_DIR
-from maskconv.config.compose import compose, expand_sweep, explain, prepare, validate
-from maskconv.config.files import split_config_flags
+from maskconv.config.compose import check_groups, compose_from, expand_sweep, explain, prepare, validate
 from maskconv.config.sources import own_traceback
 from maskconv.utils.errors import CheckFailed, UserError
 
@@ -25,21 +24,21 @@ class JobFailed(Exception):
 
 
 def run(arguments: Sequence[str]) -> int:
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors rather than print them at length
-    # Python 3.14 checks help texts as a parser is built, and refuses one of Hydra 1.3's.
-    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
-    original = sys.argv
+    folder, name, rest = prepare(arguments)
     try:
-        _check_sweep(arguments)
-        folder, name, rest = prepare(arguments)
-        sys.argv = [sys.argv[0], *rest]
-        hydra.main(folder, name, version_base="1.3")(_job)()
+        check_groups(rest)
+        _check_sweep(folder, name, rest)
+        with (
+            mock.patch.object(sys, "argv", [sys.argv[0], *rest]),
+            mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),  # raise errors, rather than print them at length
+            # Python 3.14 checks help texts as a parser is built, and refuses one of Hydra 1.3's.
+            mock.patch.object(argparse.ArgumentParser, "_check_help", create=True),
+        ):
+            hydra.main(folder, name, version_base="1.3")(_job)()
     except HydraException as error:
         raise explain(error) from error
     except JobFailed as failure:
         return failure.args[0]
-    finally:
-        sys.argv = original
     return 0
 
 
@@ -54,13 +53,13 @@ def _own_tracebacks() -> Iterator[None]:
 
 
 @_own_tracebacks()
-def _check_sweep(arguments: Sequence[str]) -> None:
+def _check_sweep(folder: str | None, name: str, arguments: list[str]) -> None:
     """Validate every job of a plain grid sweep now, so that a mistake in the last does not wait for the first."""
-    files, arguments = split_config_flags(arguments)
     flags = {word for word in arguments if word.startswith("-")}
     grid = not any("hydra/sweeper" in word or "glob(" in word for word in arguments)
     if grid and flags in ({"-m"}, {"--multirun"}):
-        configs = [compose([*files, *job]) for job in expand_sweep([word for word in arguments if word not in flags])]
+        jobs = expand_sweep([word for word in arguments if word not in flags])
+        configs = [compose_from(folder, name, job) for job in jobs]
         from maskconv.training.experiment import check_names  # late, as in `_train`
 
         for config in configs:

@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from maskconv.config.files import CONF_DIR as CONF_DIR
-from maskconv.config.files import choose_primary
+from maskconv.config.files import CONF_DIR, choose_primary
 from maskconv.config.schema import MOST_REPEATS, Config, config_fields
 from maskconv.utils.errors import UserError, first_line
 
@@ -26,23 +24,27 @@ OmegaConf.register_new_resolver("maskconv.expanduser", lambda path: str(Path(str
 
 def compose(overrides: Sequence[str]) -> Config:
     """The configuration that `train.py` runs with these arguments."""
-    try:
-        folder, name, rest = prepare(overrides)
-        if folder is None:
-            context: Any = hydra.initialize(None, "maskconv", version_base="1.3")
-        else:
-            context = hydra.initialize_config_dir(folder, version_base="1.3")
-        with context:
-            return validate(hydra.compose(name, rest))
-    except HydraException as error:
-        raise explain(error) from error
+    return compose_from(*prepare(overrides))
 
 
 def prepare(arguments: Sequence[str]) -> tuple[str | None, str, list[str]]:
     """The folder, the config's name and the arguments to give Hydra, which wants a plus before every new key."""
     folder, name, rest = choose_primary(arguments)
-    check_groups(rest)
     return folder, name, [re.sub(r"^(?=\w+[._]arguments[.=])", "++", word) for word in rest]
+
+
+def compose_from(folder: str | None, name: str, overrides: list[str]) -> Config:
+    """`compose`, for what `prepare` gives."""
+    try:
+        check_groups(overrides)
+        if folder is None:
+            context: Any = hydra.initialize(None, "maskconv", version_base="1.3")
+        else:
+            context = hydra.initialize_config_dir(folder, version_base="1.3")
+        with context:
+            return validate(hydra.compose(name, overrides))
+    except HydraException as error:
+        raise explain(error) from error
 
 
 def check_groups(arguments: Sequence[str]) -> None:
@@ -58,12 +60,18 @@ def check_groups(arguments: Sequence[str]) -> None:
 
 
 def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
-    """The arguments of each job of a grid sweep."""
-    parsed = OverridesParser.create().parse_overrides(list(overrides))
-    sweeps = [each.sweep_string_iterator() for each in parsed if each.is_discrete_sweep()]
-    if math.prod(len(list(itertools.islice(values, MOST_REPEATS + 1))) for values in sweeps) > MOST_REPEATS:
+    """The arguments of each job of a grid sweep. A range such as `interval(0,1)` is a sweeper's, and is left out."""
+    choices = {}
+    for each in OverridesParser.create().parse_overrides(list(overrides)):
+        key = each.get_key_element()
+        if each.is_discrete_sweep():
+            values = itertools.islice(each.sweep_string_iterator(), MOST_REPEATS + 1)
+            choices[key] = [f"{key}={value}" for value in values]
+        elif not each.is_sweep_override():
+            choices[key] = [str(each.input_line)]
+    if math.prod(map(len, choices.values())) > MOST_REPEATS:
         raise UserError(f"The sweep has more than {MOST_REPEATS:,} jobs. Give fewer values, or split it.")
-    return BasicSweeper.split_arguments(parsed, None)[0]
+    return [list(job) for job in itertools.product(*choices.values())]
 
 
 def validate(loose: DictConfig) -> Config:

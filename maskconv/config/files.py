@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.core.config_store import ConfigStore
+from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
-from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -20,7 +20,6 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # The wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-_FLAG = r"--config-(dir|path|name)|-c[dpn]"
 _SUFFIXES = (".yaml", ".yml")
 _PRIMARY, _BASE = "maskconv_primary", "maskconv_base"
 
@@ -30,10 +29,11 @@ def choose_primary(arguments: Sequence[str]) -> tuple[str | None, str, list[str]
     parser = argparse.ArgumentParser(prog="maskconv train", add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", dest="folder")
     parser.add_argument("--config-name", "-cn", dest="name")
-    flags, rest = split_config_flags(arguments)
-    if not flags:
+    parser.add_argument("--cfg", "-c")  # Hydra's, which would be taken for the start of one of the others
+    options, rest = parser.parse_known_args(arguments)
+    rest += [] if options.cfg is None else ["--cfg", options.cfg]
+    if options.folder is None and options.name is None:
         return str(CONF_DIR), "config", rest
-    options = parser.parse_args(flags)
     folder, name = Path(options.folder or ".").expanduser().resolve(), options.name or "config"
     if not folder.is_dir():
         raise UserError(f"--config-dir is {folder}, which is no folder. Give a file's name as --config-name.")
@@ -48,16 +48,6 @@ def choose_primary(arguments: Sequence[str]) -> tuple[str | None, str, list[str]
     Plugins.instance().register(_OwnFolder)
     ConfigStore.instance().store(_PRIMARY, primary)
     return None, _PRIMARY, rest
-
-
-def split_config_flags(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The flags that choose files, with their values, and all else. argparse would take Hydra's `-c` for one."""
-    flags: list[str] = []
-    rest: list[str] = []
-    for before, word in zip(["", *arguments], arguments, strict=False):
-        is_ours = re.fullmatch(_FLAG, before) or re.fullmatch(f"({_FLAG})(=.*)?", word)
-        (flags if is_ours else rest).append(word)
-    return flags, rest
 
 
 def _over_ours(own: DictConfig, folder: Path, overrides: list[str]) -> DictConfig:
@@ -131,12 +121,24 @@ def _read(path: Path) -> DictConfig:
     return values
 
 
-class _OwnFolder(FileConfigSource):
+class _OwnFolder(ConfigSource):
     """Hydra's own reader misses a header after a BOM or `---`, and fails on a broken file with a traceback."""
 
     @staticmethod
     def scheme() -> str:
         return "own"
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return Path(self.path, config_path).is_dir()
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        entries = list(Path(self.path, config_path).iterdir())
+        groups = {entry.name for entry in entries if entry.is_dir()}
+        configs = {entry.stem for entry in entries if entry.suffix.lower() in _SUFFIXES}
+        return sorted({ObjectType.GROUP: groups, ObjectType.CONFIG: configs, None: groups | configs}[results_filter])
 
     def is_config(self, config_path: str) -> bool:
         return bool(config_path) and _find(Path(self.path), config_path) is not None

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
+from itertools import dropwhile
 from pathlib import Path
 
 # Their versions are no part of a run's identity, also where one is a checkout.
@@ -44,12 +45,9 @@ def own_traceback(error: BaseException | None) -> str | None:
     """The traceback from where it enters the user's files, if `error` or one of its causes was raised in them."""
     if error is None:
         return None
-    entry = error.__traceback__
-    while entry is not None and Path(entry.tb_frame.f_code.co_filename).resolve() not in _read:
-        entry = entry.tb_next
-    if entry is None:
-        return own_traceback(error.__cause__)
-    return "".join(traceback.format_exception(type(error), error, entry))
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = dropwhile(lambda entry: Path(entry.filename).resolve() not in _read, report.stack)
+    return "".join(report.format()) if report.stack else own_traceback(error.__cause__)
 
 
 def module_files(name: str) -> list[Path]:

@@ -106,6 +106,18 @@ def test_the_help_survives_the_check_of_help_texts_in_python_3_14(monkeypatch, c
     monkeypatch.setattr(argparse.ArgumentParser, "add_argument", add_argument)
     assert status(["--help"]) == 0
     assert "magnitude_50" in capsys.readouterr().out
+    assert argparse.ArgumentParser._check_help is check_help
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [("experiment=mine -c job", "epochs: 7"), ("--cfg=job epochs=8", "epochs: 8")],
+)
+def test_hydras_flags_see_own_presets(tmp_path, capsys, arguments, shown):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yml").write_text("epochs: 7")
+    assert status(["-cd", str(tmp_path), *arguments.split()]) == 0
+    assert shown in capsys.readouterr().out
 
 
 def test_an_interrupt_exits_with_130(tiny, monkeypatch):

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from maskconv.config.compose import CONF_DIR, compose, expand_sweep
+from maskconv.config.compose import compose, expand_sweep
+from maskconv.config.files import CONF_DIR
 from maskconv.models import check_model
 from maskconv.training.arms import check_mask
 from maskconv.training.experiment import train_arms
@@ -117,6 +118,15 @@ def test_a_mistake_gets_a_line_or_two_before_any_training(configure, tmp_path, o
         train_arms(configure(*override.split()))
     assert len(str(caught.value).splitlines()) <= 2
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_sweep_has_a_job_for_each_combination():
+    jobs = expand_sweep(["epochs=5", "mask=none,stock", "seeds=[0,1]", "epochs=range(1,3)", "data.root='a,b'"])
+    assert jobs == [
+        [f"epochs={epochs}", f"mask={mask}", "seeds=[0,1]", "data.root='a,b'"]
+        for epochs in (1, 2)
+        for mask in ("none", "stock")
+    ]
 
 
 def test_an_endless_sweep_is_refused_at_once():

@@ -3,7 +3,8 @@
 import pytest
 import yaml
 
-from maskconv.config.compose import CONF_DIR, compose
+from maskconv.config.compose import compose
+from maskconv.config.files import CONF_DIR
 from maskconv.runs.identity import Run
 from maskconv.utils.errors import UserError
 
@@ -87,6 +88,11 @@ def test_a_runs_saved_config_repeats_it(tmp_path, command):
 def test_a_broken_file_is_named(with_file, contents, message):
     with pytest.raises(UserError, match=message):
         with_file("config.yaml", contents)
+
+
+def test_own_presets_are_among_the_choices(with_file):
+    with pytest.raises(UserError, match="finetune, mine, quick"):
+        with_file("experiment/mine.yml", EPOCHS, "experiment=min")
 
 
 def test_a_config_that_is_not_there_is_refused(tmp_path):

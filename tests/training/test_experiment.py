@@ -18,7 +18,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import maskconv
-from maskconv.config.compose import CONF_DIR, compose
+from maskconv.config.compose import compose
+from maskconv.config.files import CONF_DIR
 from maskconv.data.batches import Batches
 from maskconv.export.trained import load_trained
 from maskconv.machine.hardware import Hardware
