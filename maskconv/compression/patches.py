@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskconv.kernels import Geometry
+from maskconv.masks.channels.cutting import WeightLayer, groups_of
 from maskconv.masks.patterns import as_weight, by_filter
-from maskconv.surgery.channels import WeightLayer, groups_of
 
 
 def as_matrix(values: Tensor, layer: WeightLayer) -> Tensor:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from maskconv.compression.samples import for_model, sample_count
+from maskconv.masks.channels.cutting import WeightLayer, channel_axis
 from maskconv.masks.probe import random_projection
-from maskconv.surgery.channels import WeightLayer, channel_axis
 from maskconv.utils.calling import call, tensors_in
 from maskconv.utils.private import _BatchNorm
 

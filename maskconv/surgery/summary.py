@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from maskconv.conv import MaskedLayer
-from maskconv.surgery.channels import WeightLayer
+from maskconv.masks.channels.cutting import WeightLayer
 from maskconv.utils.calling import call, tensors_in
 from maskconv.utils.examples import Example, check_arguments, evaluating
 from maskconv.utils.text import table

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from maskconv.config.schema import OptimizerConfig
 from maskconv.conv import masked_layers
+from maskconv.masks.channels.cutting import live_channels, replace_tensor
+from maskconv.masks.channels.graph import Slot
 from maskconv.masks.schedules import FixedSchedule, GradualSchedule, Schedule
-from maskconv.surgery.channels import live_channels, replace_tensor
 from maskconv.surgery.convert import restore
-from maskconv.surgery.shrink.removal import find_removals, with_removals
+from maskconv.surgery.shrink.removal import without_unread_channels
 from maskconv.training.arms import Learner
 from maskconv.training.optimizers import LR_SCALE, build_optimizer
 from maskconv.utils.calling import copy_model, kept_random_state, tensors_in
@@ -115,13 +116,12 @@ def _narrow_network(model: nn.Module, image_shape: torch.Size) -> tuple[nn.Modul
     """The smaller network, as yet with noise for weights, and the place of each of its tensors."""
     torch.default_generator.manual_seed(0)
     full, images = _with_noise(model), torch.randn(2, *image_shape, dtype=torch.float64)
-    small = with_removals(full, find_removals(full, images[:1]))
+    small, kept = without_unread_channels(full, images[:1])
     for layer in small.modules():
         if type(layer) is nn.Conv2d and layer.groups == 1 and not layer.weight.all():
             _LiveConv2d.adopt(layer)
-    whole = full.state_dict()
-    places = {key: _place(key, part, whole[key]) for key, part in small.state_dict().items()}
-    # The dependency graph takes unknown operations to be elementwise.
+    places = _places(model, small, kept)
+    # The trace allows what changes only the outputs in training mode, as dropout over fewer channels does.
     if relative_difference(_outputs(small, images), _outputs(full, images)) > 1e-8:
         raise ValueError("the outputs would change.")
     return small, places
@@ -141,15 +141,25 @@ def _with_noise(model: nn.Module) -> nn.Module:
     return copy
 
 
-def _place(key: str, part: Tensor, whole: Tensor) -> Place:
-    if part.dim() > 1 and not part.numel() == part.count_nonzero() == whole.count_nonzero():
-        raise ValueError(f"the live weights of {key} are not those of its live channels.")
-    if part.shape == whole.shape:
-        return ...
-    if part.dim() == 1:
-        return torch.isin(whole, part).nonzero(as_tuple=True)  # no two values of the noise are equal
-    live = whole.reshape(*whole.shape[:2], -1).any(2)
-    return tuple(index.view(part.shape[:2]) for index in live.nonzero(as_tuple=True))
+def _places(model: nn.Module, small: nn.Module, kept: dict[Slot, Tensor]) -> dict[str, Place]:
+    """A masked weight is where its mask is live, and a vector where its channels stayed."""
+    # By tensor, as a module that is used twice has two names.
+    live = {layer.weight: layer.mask for layer in masked_layers(model).values() if layer.mask is not None}
+    whole, places = model.state_dict(keep_vars=True), dict[str, Place]()
+    for slot, stays in kept.items():
+        tensor = whole.get(slot.name if slot.role == "holds" else f"{slot.name}.bias")
+        if slot.role != "reads" and tensor is not None and tensor.dim() == 1:
+            live[tensor] = stays
+    for key, part in small.state_dict().items():
+        entries = live.get(whole[key], torch.tensor(True)).expand(whole[key].shape)
+        if part.numel() != entries.count_nonzero() or (part.dim() > 1 and not part.all()):
+            raise ValueError(f"the live weights of {key} are not those of its live channels.")
+        if part.shape == entries.shape:
+            places[key] = ...
+        else:
+            channels = entries.reshape(*entries.shape[:2], -1).any(-1)
+            places[key] = tuple(index.view(part.shape[:2]) for index in channels.nonzero(as_tuple=True))
+    return places
 
 
 @torch.no_grad()

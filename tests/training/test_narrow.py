@@ -61,6 +61,15 @@ def flat(*between):
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128, 10))
 
 
+class Scale(nn.Module):
+    def __init__(self, *shape):
+        super().__init__()
+        self.gain = nn.Parameter(torch.rand(shape) + 0.5)
+
+    def forward(self, input):
+        return input * self.gain
+
+
 def shifted(model):
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
@@ -139,6 +148,15 @@ def test_with_adamw_and_other_layers_masked(configure, options, recwarn):
     assert_follows_autograd(model, configure("kernel=auto", "optimizer=adamw"))
 
 
+def test_the_preset_ranks_channels_as_the_library_does(configure):
+    model, score = shifted(residual()), configure("mask=channel_50").mask.score
+    preset, default, magnitude = (
+        maskconv.make_masks(model, 0.5, each, pattern="channel") for each in (score, None, "magnitude")
+    )
+    torch.testing.assert_close(preset, default)
+    assert not torch.equal(preset["conv1"], magnitude["conv1"])
+
+
 def test_a_weight_that_is_zero_but_not_masked_still_learns(configure):
     model = channel_pruned(shifted(residual()))
     nn.init.zeros_(model.fc.weight)
@@ -158,6 +176,11 @@ def test_channels_that_cannot_be_cut_exactly_train_at_full_size(configure, betwe
     with caplog.at_level(logging.INFO, "maskconv"):
         assert_follows_autograd(model, configure("kernel=auto"), narrow=False)
     assert "the outputs would change" in caplog.text
+
+
+@pytest.mark.parametrize("shape", [(8, 1, 1), (1, 8, 1, 1)])
+def test_a_scale_whose_dead_entries_still_decay_trains_at_full_size(configure, shape):
+    assert_follows_autograd(channel_pruned(flat(Scale(*shape))), configure("kernel=auto"), narrow=False)
 
 
 def test_a_channel_mask_with_further_holes_trains_at_full_size(configure):

@@ -34,20 +34,25 @@ def live_channels(layer: WeightLayer, side: Side) -> Tensor:
     return live.any((2 if side == "out" else 1, 3)).flatten()
 
 
-def cut(model: nn.Module, going: Mapping[Slot, Tensor]) -> None:
-    """Take the marked channels out of each slot, in place. The groups of a layer must lose equally many."""
+def add_bias(layer: WeightLayer) -> Tensor:
+    """The bias of `layer`, which gets one of zeros if it has none."""
+    if layer.bias is None:
+        layer.bias = nn.Parameter(layer.weight.new_zeros(filter_shape(layer)[0]), layer.weight.requires_grad)
+    return layer.bias
+
+
+def cut(model: nn.Module, kept: Mapping[Slot, Tensor]) -> None:
+    """Leave only the marked channels in each slot, in place. The groups of a layer must lose equally many."""
     changed = set()
-    for slot, dead in going.items():
-        if not dead.any():
-            continue
+    for slot, stays in kept.items():
         owner, _, attribute = slot.name.rpartition(".") if slot.role == "holds" else (slot.name, "", "")
         changed.add(module := model.get_submodule(owner))
         if isinstance(module, WeightLayer) and not attribute:
-            _cut_layer(module, slot.role, ~dead.to(module.weight.device))
+            _cut_layer(module, slot.role, stays.to(module.weight.device))
         elif isinstance(held := getattr(module, attribute), Tensor):
-            replace_tensor(module, attribute, held.index_select(slot.axis, (~dead).nonzero().flatten().to(held.device)))
+            replace_tensor(module, attribute, held.index_select(slot.axis, stays.nonzero().flatten().to(held.device)))
         else:
-            setattr(module, attribute, int((~dead).sum()))
+            setattr(module, attribute, int(stays.sum()))
     for module in changed:
         update_sizes(module)
 

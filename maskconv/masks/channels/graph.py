@@ -104,6 +104,10 @@ class Graph:
             found[some] = True
         return found
 
+    def kept(self, dead: Tensor) -> dict[Slot, Tensor]:
+        """For each slot that has a dead channel, whether each of its channels stays."""
+        return {slot: ~dead[ids] for slot, ids in self.slots.items() if dead[ids].any()}
+
     @property
     def free(self) -> Tensor:
         return (self._reason_of == 0) & self.among(self.ids_of("writes").values())

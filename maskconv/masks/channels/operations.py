@@ -1,37 +1,19 @@
 """How each operation of torch hands channels on. A rule returns the labels of the results, or raises `Unfollowed`."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from maskconv.masks.channels.cutting import channel_axis, groups_of
 from maskconv.masks.channels.graph import SINGLE, Reading, Slot
+from maskconv.masks.channels.ledger import Label, Ledger
 from maskconv.masks.patterns import filter_shape
 from maskconv.utils.calling import tensors_in
 from maskconv.utils.private import _NormBase
-
-if TYPE_CHECKING:
-    from maskconv.masks.channels.tracing import Tracer
-
-
-class Label(NamedTuple):
-    """The channels of a tensor."""
-
-    axis: int  # counted from the end, as broadcasting does
-    ids: Tensor
-    constant: Tensor  # whether a channel comes from dead filters alone, and is the same at every position
-
-    def varying(self, varies: bool = True) -> Label:
-        return self._replace(constant=self.constant & (not varies))
-
-    def take(self, positions: Tensor, axis: int) -> Label:
-        return Label(axis, self.ids[positions], self.constant[positions])
 
 
 class Unfollowed(Exception):
@@ -63,7 +45,7 @@ class Operation:
 
 
 Labels = Sequence[Label | None]
-Rule = Callable[["Tracer", Operation], Labels]
+Rule = Callable[[Ledger, Operation], Labels]
 _RULES: dict[str, Rule] = {}
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous", "detach", "data"}
 _BASIC_INDICES = (int, slice, type(None), type(...))
@@ -95,61 +77,61 @@ def _is_pointwise(name: str) -> bool:
     return any(torch.Tag.pointwise in getattr(overloads, each).tags for each in names)
 
 
-def _unknown(tracer: Tracer, operation: Operation) -> Labels:
+def _unknown(ledger: Ledger, operation: Operation) -> Labels:
     raise Unfollowed
 
 
-def _input_label(tracer: Tracer, operation: Operation) -> Label:
-    if not isinstance(operation.input, Tensor) or (label := tracer.label(operation.input)) is None:
+def _input_label(ledger: Ledger, operation: Operation) -> Label:
+    if not isinstance(operation.input, Tensor) or (label := ledger.label(operation.input)) is None:
         raise Unfollowed
     return label
 
 
 @_rule("any all new_zeros new_ones new_empty new_full new_tensor")
-def _only_looks(tracer: Tracer, operation: Operation) -> Labels:
+def _only_looks(ledger: Ledger, operation: Operation) -> Labels:
     return []
 
 
 @_rule("conv#d conv_transpose#d convolution linear")
-def _layer(tracer: Tracer, operation: Operation) -> Labels:
+def _layer(ledger: Ledger, operation: Operation) -> Labels:
     input, weight, bias = operation.input, operation.argument(1, "weight"), operation.argument(2, "bias")
-    name = tracer.layer_of(weight)
+    name = ledger.layer_of(weight)
     # A layer may compute its weight from its own, filter by filter, as under weight standardisation.
-    computed = name is None and tracer.is_own_weight(weight)
-    if (name := tracer.running if computed else name) is None:
+    computed = name is None and ledger.is_own_weight(weight)
+    if (name := ledger.running if computed else name) is None:
         raise Unfollowed("its channels meet a weight that is shared or computed")
-    layer: Any = tracer.modules[name]
+    layer: Any = ledger.modules[name]
     general = operation.name == "convolution"
     transposed = operation.argument(6, "transposed") if general else "transpose" in operation.name
     groups = operation.argument(8 if general else 6, "groups", 1)
     if (transposed, groups) != (getattr(layer, "transposed", False), groups_of(layer)):
         raise Unfollowed
-    axis, (outputs, inputs, _), depthwise = channel_axis(layer), filter_shape(layer), name in tracer.depthwise
-    written = tracer.written_by(name)
-    read = written if depthwise else tracer.slot(Slot(name, "reads"), inputs * groups)
+    axis, (outputs, inputs, _), depthwise = channel_axis(layer), filter_shape(layer), name in ledger.depthwise
+    written = ledger.written_by(name)
+    read = written if depthwise else ledger.slot(Slot(name, "reads"), inputs * groups)
     if groups > 1 and not depthwise:
-        tracer.balances += [read.view(groups, -1), written.view(groups, -1)]
+        ledger.balances += [read.view(groups, -1), written.view(groups, -1)]
     if computed:
-        _on_axis(tracer, weight, -weight.dim(), written)
+        _on_axis(ledger, weight, -weight.dim(), written)
         if not depthwise:
-            tracer.mix(read)
+            ledger.mix(read)
     if outputs == 1:
-        tracer.hold(written, SINGLE)
-    own_bias = bias is None or tracer.layer_of(bias) == name
+        ledger.hold(written, SINGLE)
+    own_bias = bias is None or ledger.layer_of(bias) == name
     if not own_bias:
-        _on_axis(tracer, bias, -1, written)
+        _on_axis(ledger, bias, -1, written)
 
-    label = _on_axis(tracer, input, axis, read) or Label(axis, read, torch.zeros_like(read, dtype=torch.bool))
+    label = _on_axis(ledger, input, axis, read) or Label(axis, read, torch.zeros_like(read, dtype=torch.bool))
     values = torch.full(read.shape, torch.nan, dtype=torch.float64)
     if label.constant.any() and input.numel():
         corner = input.movedim(axis, 0)[(slice(None), *[0] * (input.dim() - 1))]
         values = corner.cpu().double().where(label.constant, values)
     padding = operation.argument(4, "padding", 0)
     padded = any(size > 1 for size in weight.shape[2:]) if padding == "same" else padding != "valid" and _any(padding)
-    takes_bias = own_bias and (bias is not None or (layer.bias is None and tracer.running == name))
+    takes_bias = own_bias and (bias is not None or (layer.bias is None and ledger.running == name))
     reading = Reading(label.ids, label.constant, values, takes_bias and not (transposed or padded))
-    tracer.read(name, reading)
-    constant = (reading.foldable if depthwise else torch.tensor(False)) | tracer.dead_filters(name, layer)
+    ledger.read(name, reading)
+    constant = (reading.foldable if depthwise else torch.tensor(False)) | ledger.dead_filters(name, layer)
     return [Label(axis, written, constant.expand(outputs)).varying(computed or not own_bias)]
 
 
@@ -157,52 +139,52 @@ def _any(sizes: Any) -> bool:
     return any(sizes) if isinstance(sizes, Sequence) else bool(sizes)
 
 
-def _on_axis(tracer: Tracer, tensor: Tensor, axis: int, ids: Tensor) -> Label | None:
+def _on_axis(ledger: Ledger, tensor: Tensor, axis: int, ids: Tensor) -> Label | None:
     """Couple `ids` to what `tensor` has on `axis`, unless it is broadcast there. Returns its label there."""
-    label = tracer.label(tensor, axis)
+    label = ledger.label(tensor, axis)
     if label is not None and label.axis != axis:
-        tracer.pin(label.ids, f"its channels lie on another axis than the rest in {tracer.place}")
+        ledger.pin(label.ids, f"its channels lie on another axis than the rest in {ledger.place}")
         label = None
     if tensor.dim() >= -axis and tensor.shape[axis] == len(ids):
-        tracer.join(ids, None if label is None else label.ids)
+        ledger.join(ids, None if label is None else label.ids)
     return label
 
 
-def _aligned(tracer: Tracer, tensors: list[Tensor]) -> Label:
+def _aligned(ledger: Ledger, tensors: list[Tensor]) -> Label:
     """The label that tensors share when they are laid over each other."""
-    stored = [x for x in tensors if tracer.name_of(x) and x.squeeze().dim() > 1]  # whose axis the others decide
-    labels = [label for x in tensors if not any(x is y for y in stored) and (label := tracer.label(x)) is not None]
+    stored = [x for x in tensors if ledger.name_of(x) and x.squeeze().dim() > 1]  # whose axis the others decide
+    labels = [label for x in tensors if not any(x is y for y in stored) and (label := ledger.label(x)) is not None]
     if not labels:
         raise Unfollowed
     axis, ids, constant = max(labels, key=lambda label: len(label.ids))
     for tensor in tensors:
-        label = _on_axis(tracer, tensor, axis, ids)
-        constant = constant & (label.constant if label else tensor.numel() == 1 and bool(tracer.name_of(tensor)))
+        label = _on_axis(ledger, tensor, axis, ids)
+        constant = constant & (label.constant if label else tensor.numel() == 1 and bool(ledger.name_of(tensor)))
     return Label(axis, ids, constant)
 
 
 # Operators, and the functions that some release of torch does not tag as pointwise.
 @_rule("radd rsub rmul rdiv rpow iadd isub imul idiv ipow truediv rtruediv itruediv multiply divide subtract invert")
 @_rule("relu6 hardswish hardsigmoid hardtanh leaky_relu elu selu celu gelu silu mish softplus log_sigmoid threshold")
-def _pointwise(tracer: Tracer, operation: Operation) -> Labels:
-    return [_aligned(tracer, tensors_in((operation.args, operation.kwargs)))]
+def _pointwise(ledger: Ledger, operation: Operation) -> Labels:
+    return [_aligned(ledger, tensors_in((operation.args, operation.kwargs)))]
 
 
 @_rule(" ".join(CASTS))
 @_rule("requires_grad dropout dropout#d alpha_dropout feature_alpha_dropout zeros_like ones_like full_like")
-def _unchanged(tracer: Tracer, operation: Operation) -> Labels:
-    return [tracer.label(operation.input)] if tensors_in(operation.result) else []
+def _unchanged(ledger: Ledger, operation: Operation) -> Labels:
+    return [ledger.label(operation.input)] if tensors_in(operation.result) else []
 
 
 @_rule("empty_like rand_like randn_like bernoulli uniform normal")
-def _random(tracer: Tracer, operation: Operation) -> Labels:
-    return [_aligned(tracer, tensors_in((operation.args, operation.kwargs))).varying()]
+def _random(ledger: Ledger, operation: Operation) -> Labels:
+    return [_aligned(ledger, tensors_in((operation.args, operation.kwargs))).varying()]
 
 
 @_rule("max_pool#d max_pool#d_with_indices avg_pool#d adaptive_avg_pool#d adaptive_max_pool#d lp_pool#d")
 @_rule("adaptive_max_pool#d_with_indices interpolate pad grid_sample")
-def _spatial(tracer: Tracer, operation: Operation) -> Labels:
-    label, name = _input_label(tracer, operation), operation.name
+def _spatial(ledger: Ledger, operation: Operation) -> Labels:
+    label, name = _input_label(ledger, operation), operation.name
     if name == "pad":
         pads = list(operation.argument(1, "pad"))
         touched = any(pads[-2 * label.axis - 2 : -2 * label.axis])
@@ -212,21 +194,21 @@ def _spatial(tracer: Tracer, operation: Operation) -> Labels:
         varies = name == "grid_sample" or (name.startswith("avg") and _any(operation.argument(3, "padding")))
     if touched:
         raise Unfollowed
-    if name == "grid_sample" and (grid := tracer.label(operation.argument(1, "grid"))):
-        tracer.pin(grid.ids, f"its channels are coordinates in {tracer.place}")
+    if name == "grid_sample" and (grid := ledger.label(operation.argument(1, "grid"))):
+        ledger.pin(grid.ids, f"its channels are coordinates in {ledger.place}")
     return [label.varying(varies)] * 2
 
 
 @_rule("max_unpool#d")
-def _unpool(tracer: Tracer, operation: Operation) -> Labels:
-    label = _input_label(tracer, operation)
-    _on_axis(tracer, operation.argument(1, "indices"), label.axis, label.ids)
+def _unpool(ledger: Ledger, operation: Operation) -> Labels:
+    label = _input_label(ledger, operation)
+    _on_axis(ledger, operation.argument(1, "indices"), label.axis, label.ids)
     return [label.varying()]
 
 
 @_rule("batch_norm instance_norm prelu group_norm layer_norm rms_norm")
-def _norm(tracer: Tracer, operation: Operation) -> Labels:
-    label, name = _input_label(tracer, operation), operation.name
+def _norm(ledger: Ledger, operation: Operation) -> Labels:
+    label, name = _input_label(ledger, operation), operation.name
     vectors = tensors_in((operation.args[1:], operation.keywords))
     trailing = name in ("layer_norm", "rms_norm")
     if label.axis != (-1 if trailing else 1 - operation.input.dim()):
@@ -234,39 +216,39 @@ def _norm(tracer: Tracer, operation: Operation) -> Labels:
     if trailing and len(operation.argument(1, "normalized_shape")) > 1:
         raise Unfollowed
     for vector in vectors:
-        _on_axis(tracer, vector, -1, label.ids)
-    if not vectors and isinstance(tracer.modules[tracer.running], _NormBase):
-        tracer.join(label.ids, tracer.slot(Slot(f"{tracer.running}.num_features", "holds"), len(label.ids)))
+        _on_axis(ledger, vector, -1, label.ids)
+    if not vectors and isinstance(ledger.modules[ledger.running], _NormBase):
+        ledger.join(label.ids, ledger.slot(Slot(f"{ledger.running}.num_features", "holds"), len(label.ids)))
     if not trailing and name != "group_norm":
         return [label]
     groups = 1 if trailing else operation.argument(1, "num_groups")
-    if tracer.exact and tracer.running in tracer.grouped_norms:  # the other groups do not miss one that goes whole
+    if ledger.exact and ledger.running in ledger.grouped_norms:  # the other groups do not miss one that goes whole
         rows = label.ids.view(groups, -1)
-        tracer.join(rows, rows[:, :1])
+        ledger.join(rows, rows[:, :1])
         return [label._replace(constant=label.constant.view(groups, -1).all(1).repeat_interleave(rows.shape[1]))]
-    tracer.mix(label.ids)
+    ledger.mix(label.ids)
     return [label.varying()]
 
 
 @_rule("softmax log_softmax softmin normalize cumsum flip roll")
-def _along_axes(tracer: Tracer, operation: Operation) -> Labels:
-    label, name = _input_label(tracer, operation), operation.name
+def _along_axes(ledger: Ledger, operation: Operation) -> Labels:
+    label, name = _input_label(ledger, operation), operation.name
     if label.axis in operation.axes(
         2 if name in ("normalize", "roll") else 1, "dims" if name in ("flip", "roll") else "dim"
     ):
         if name in ("flip", "roll"):
             raise Unfollowed
-        tracer.mix(label.ids)
+        ledger.mix(label.ids)
     return [label.varying()]
 
 
 @_rule("mean amax amin max min sum var std var_mean std_mean logsumexp norm linalg_norm linalg_vector_norm")
-def _reduction(tracer: Tracer, operation: Operation) -> Labels:
+def _reduction(ledger: Ledger, operation: Operation) -> Labels:
     if len(tensors_in((operation.args, operation.kwargs))) > 1:  # as in max(a, b)
-        return _pointwise(tracer, operation)
-    label, axes = _input_label(tracer, operation), operation.axes(2 if "norm" in operation.name else 1)
+        return _pointwise(ledger, operation)
+    label, axes = _input_label(ledger, operation), operation.axes(2 if "norm" in operation.name else 1)
     if label.axis in axes:
-        tracer.mix(label.ids)
+        ledger.mix(label.ids)
         return []
     if tensors_in(operation.result)[0].dim() < operation.input.dim():
         label = label._replace(axis=label.axis + sum(axis > label.axis for axis in axes))
@@ -274,16 +256,16 @@ def _reduction(tracer: Tracer, operation: Operation) -> Labels:
 
 
 @_rule("cat concat concatenate stack")
-def _concatenation(tracer: Tracer, operation: Operation) -> Labels:
+def _concatenation(ledger: Ledger, operation: Operation) -> Labels:
     count, stacks = operation.result.dim(), operation.name == "stack"
     axis = operation.argument(1, "dim", operation.kwargs.get("axis", 0)) % count - count
     tensors = [x for x in operation.input if stacks or x.dim() == count]  # cat skips empty vectors
-    if not stacks and any((label := tracer.label(x)) and label.axis == axis for x in tensors if not tracer.name_of(x)):
-        parts = [tracer.label(x, axis) or Label(axis, *_unknown_channels(x.shape[axis])) for x in tensors]
+    if not stacks and any((label := ledger.label(x)) and label.axis == axis for x in tensors if not ledger.name_of(x)):
+        parts = [ledger.label(x, axis) or Label(axis, *_unknown_channels(x.shape[axis])) for x in tensors]
         if any(part.axis != axis for part in parts):
             raise Unfollowed
         return [Label(axis, torch.cat([part.ids for part in parts]), torch.cat([part.constant for part in parts]))]
-    label = _aligned(tracer, tensors)
+    label = _aligned(ledger, tensors)
     if label.axis == axis and not stacks:
         raise Unfollowed
     return [label._replace(axis=label.axis - (stacks and axis >= label.axis)).varying()]
@@ -295,9 +277,9 @@ def _unknown_channels(count: int) -> tuple[Tensor, Tensor]:
 
 @_rule("getitem permute transpose swapaxes movedim moveaxis t T mT narrow select unbind chunk split tensor_split")
 @_rule("split_with_sizes")
-def _view(tracer: Tracer, operation: Operation) -> Labels:
+def _view(ledger: Ledger, operation: Operation) -> Labels:
     """Takes the same view of the channels' positions, which are spread over the other axes without any memory."""
-    label, shape = _input_label(tracer, operation), operation.shape
+    label, shape = _input_label(ledger, operation), operation.shape
     index = operation.args[1] if operation.name == "getitem" else ()
     if isinstance(index, Tensor) and index.dim() == 1 and -label.axis < len(shape):  # picks samples
         return [label]
@@ -311,17 +293,17 @@ def _view(tracer: Tracer, operation: Operation) -> Labels:
             positions = torch.arange(view.shape[axes[0]]) * view.stride(axes[0]) + int(view.storage_offset())
             labels.append(label.take(positions, axes[0]))
         else:
-            tracer.hold(label.ids, f"its channels are taken one by one in {tracer.place}")
+            ledger.hold(label.ids, f"its channels are taken one by one in {ledger.place}")
             labels.append(None)
     pieces = [piece.ids for piece in labels if piece is not None and len(piece.ids) < len(label.ids)]
     equal = len(set(map(len, pieces))) == 1
-    tracer.balances += [torch.stack(pieces)] if equal else [piece[None] for piece in pieces]
+    ledger.balances += [torch.stack(pieces)] if equal else [piece[None] for piece in pieces]
     return labels
 
 
 @_rule("expand expand_as broadcast_to repeat tile repeat_interleave")
-def _repetition(tracer: Tracer, operation: Operation) -> Labels:
-    if (label := tracer.label(operation.input)) is None:
+def _repetition(ledger: Ledger, operation: Operation) -> Labels:
+    if (label := ledger.label(operation.input)) is None:
         return []
     if operation.result.dim() < operation.input.dim() or operation.result.shape[label.axis] != len(label.ids):
         raise Unfollowed
@@ -329,8 +311,8 @@ def _repetition(tracer: Tracer, operation: Operation) -> Labels:
 
 
 @_rule("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze ravel")
-def _reshape(tracer: Tracer, operation: Operation) -> Labels:
-    if (label := tracer.label(operation.input)) is None:
+def _reshape(ledger: Ledger, operation: Operation) -> Labels:
+    if (label := ledger.label(operation.input)) is None:
         return []
     before, after = ([max(1, size) for size in shape] for shape in (operation.shape, operation.result.shape))
     # In the order of the elements, the channel changes after every `low` of them, and starts over after `high`.
@@ -356,13 +338,13 @@ def _reshape(tracer: Tracer, operation: Operation) -> Labels:
 
     axis = max(axes, key=preference)
     rows = options[axis]
-    tracer.join(label.ids[rows], label.ids[rows[:, :1]])
+    ledger.join(label.ids[rows], label.ids[rows[:, :1]])
     return [label.take(rows[:, 0], axis).varying(not preference(axis)[0])]
 
 
 @_rule("pixel_shuffle pixel_unshuffle channel_shuffle glu")
-def _regrouping(tracer: Tracer, operation: Operation) -> Labels:
-    label, name = _input_label(tracer, operation), operation.name
+def _regrouping(ledger: Ledger, operation: Operation) -> Labels:
+    label, name = _input_label(ledger, operation), operation.name
     if name == "glu":
         axis = operation.argument(1, "dim", -1) % operation.input.dim() - operation.input.dim()
     else:
@@ -376,5 +358,5 @@ def _regrouping(tracer: Tracer, operation: Operation) -> Labels:
         rows = positions.view(length, -1)
     else:
         rows = positions.view(2 if name == "glu" else operation.argument(1, "groups"), -1).T
-    tracer.join(label.ids[rows], label.ids[rows[:, :1]])
+    ledger.join(label.ids[rows], label.ids[rows[:, :1]])
     return [label.take(rows.flatten() if name == "channel_shuffle" else rows[:, 0], axis).varying()]

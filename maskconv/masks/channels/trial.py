@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from maskconv.masks.channels.cutting import cut
 from maskconv.masks.channels.graph import Graph, Slot
-from maskconv.masks.channels.tracing import UNKNOWN, Tracer
+from maskconv.masks.channels.ledger import UNKNOWN, Ledger
+from maskconv.masks.channels.tracing import run
 from maskconv.utils.calling import copy_model
 
 
@@ -19,11 +20,11 @@ def try_removal(model: nn.Module, example: Any, graph: Graph, dead: Tensor) -> T
     """The part of `dead` that `model` runs without. Where the model's code is in the way, `graph` gets a pin."""
     while (dead := graph.settle(dead)).any():
         small = copy_model(model)
-        cut(small, {slot: dead[ids] for slot, ids in graph.slots.items()})
+        cut(small, graph.kept(dead))
         replay = _Replay(small, model, graph, dead)
         try:
             for training in graph.modes:
-                replay.run(example, training)
+                run(replay, example, training)
         except Exception:  # a forward with its channel counts written into it fails in a way of its own
             suspects, place = replay.last_cut_use()
             graph.pin(suspects.nonzero().flatten(), f"the number of its channels is fixed by the code of {place}")
@@ -36,12 +37,12 @@ class _Misrouted(Exception):
     pass
 
 
-class _Replay(Tracer):
+class _Replay(Ledger):
     """Checks each finding against the graph, instead of noting it."""
 
     def __init__(self, small: nn.Module, full: nn.Module, graph: Graph, dead: Tensor) -> None:
         super().__init__(small, lambda *_: False, graph.exact)
-        before = Tracer(full, self.dead_filters, graph.exact)
+        before = Ledger(full, self.dead_filters, graph.exact)
         self.depthwise, self.grouped_norms = before.depthwise, before.grouped_norms
         self._graph, self._dead, self._free = graph, dead, graph.free
         self._uses: list[tuple[Tensor, str]] = []
@@ -55,7 +56,7 @@ class _Replay(Tracer):
         return self._dead, "the model"
 
     def meet(self, tensors: list[Tensor]) -> None:
-        if ids := [label.ids for x in tensors if (label := self._labels.get(x)) is not None]:
+        if ids := [label.ids for x in tensors if (label := self.labels.get(x)) is not None]:
             self._uses.append((torch.cat(ids), self.place))
 
     def slot(self, slot: Slot, length: int) -> Tensor:

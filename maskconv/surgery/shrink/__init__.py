@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
+from maskconv.masks.channels.cutting import WeightLayer, add_bias, live_channels, replace_tensor, update_sizes
 from maskconv.masks.channels.graph import Graph
 from maskconv.masks.layers import listing
 from maskconv.masks.make import MaskWarning, list_reasons
-from maskconv.surgery.channels import WeightLayer, add_bias, live_channels, replace_tensor, update_sizes
 from maskconv.surgery.convert import restore
 from maskconv.surgery.shrink.checking import Reference
 from maskconv.surgery.shrink.removal import Removal, dead_filters_left, survey, with_removals

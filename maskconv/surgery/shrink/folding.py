@@ -8,8 +8,8 @@ from collections import Counter
 
 from torch import Tensor, nn
 
+from maskconv.masks.channels.cutting import WeightLayer, add_bias, groups_of
 from maskconv.masks.patterns import by_filter
-from maskconv.surgery.channels import WeightLayer, add_bias, groups_of
 
 
 def editable_layers(model: nn.Module) -> list[WeightLayer]:

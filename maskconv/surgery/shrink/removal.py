@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from maskconv.masks.channels import UNTRACED
-from maskconv.masks.channels.cutting import cut
-from maskconv.masks.channels.graph import UNEQUAL, Graph
+from maskconv.masks.channels.cutting import WeightLayer, cut, live_channels
+from maskconv.masks.channels.graph import UNEQUAL, Graph, Slot
 from maskconv.masks.channels.tracing import trace
 from maskconv.masks.channels.trial import try_removal
-from maskconv.surgery.channels import WeightLayer, live_channels
 from maskconv.surgery.shrink.folding import fold
 from maskconv.utils.calling import Model, copy_model, unwrap
 from maskconv.utils.examples import Example
@@ -24,9 +23,10 @@ class Removal(NamedTuple):
     ids: Tensor
 
 
-def find_removals(model: nn.Module, example: Example) -> list[Removal]:
-    """The channels that no layer reads."""
-    return survey(model, example, exact=True, constants=False)[1]
+def without_unread_channels(model: Model, example: Example) -> tuple[Model, dict[Slot, Tensor]]:
+    """A copy without the channels that no layer reads, and which channels stay in each slot that lost some."""
+    graph, removals = survey(model, example, exact=True, constants=False)
+    return with_removals(model, removals), graph.kept(graph.among(removal.ids for removal in removals))
 
 
 def survey(model: nn.Module, example: Example, exact: bool, constants: bool = True) -> tuple[Graph, list[Removal]]:
@@ -66,7 +66,7 @@ def with_removals(model: Model, removals: Iterable[Removal]) -> Model:
             if (reading := graph.readings.get(name)) is not None:
                 layer: Any = inner.get_submodule(name)
                 fold(layer, torch.where(dead[ids] & reading.foldable, reading.values, 0))
-        cut(inner, {slot: dead[ids] for slot, ids in graph.slots.items()})
+        cut(inner, graph.kept(dead))
     return model
 
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from maskconv.conv import MaskedLayer
 from maskconv.conv.function import effective_weight
+from maskconv.masks.channels.cutting import WeightLayer
 from maskconv.runs.results import LayerRecord
 from maskconv.surgery import summary
-from maskconv.surgery.channels import WeightLayer
 from maskconv.utils.stored_names import PRUNE_MASK, PRUNE_WEIGHT
 
 
