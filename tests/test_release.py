@@ -56,10 +56,17 @@ FINISHED_RUN = Path("runs/synthetic-resnet20-erk_90-seed0-500c9635")
 INTERRUPTED_RUN = Path("runs/synthetic-resnet20-rigl_90-seed0-b205dcf8")
 
 TINY_RECIPE = ["model.name=tiny_net.py:build", *RECIPE[1:]]
+OLD_CHANNEL_PRESET = ["mask=channel_50", "mask.score=magnitude"]
 TINY_INTERRUPTED = {
     "st3": ["mask=st3_90"],
     "compress": ["mask=compress_50", "model.weights=trained.pt", "baseline=false"],
-    "channel": ["mask=channel_50", "mask.sparsity=0.25", "optimizer.average=0.5", "baseline=false"],
+    "channel": [
+        "mask=channel_50",
+        "mask.score=magnitude",
+        "mask.sparsity=0.25",
+        "optimizer.average=0.5",
+        "baseline=false",
+    ],
 }
 SCHEDULES = {"rigl": {"every": 2}, "st3": {}, "feather": {}}
 
@@ -247,7 +254,7 @@ def test_a_schedule_of_the_second_release_goes_on_to_the_same_end(name, second):
 
 def test_the_second_releases_finished_runs_are_reused_untouched(second):
     before = stored_runs()
-    stock, masked = train_arms(compose([*TINY_RECIPE, "mask=channel_50"]))
+    stock, masked = train_arms(compose([*TINY_RECIPE, *OLD_CHANNEL_PRESET]))
     assert stored_runs() == before
     losses = [record.train_loss for result in (stock, masked) for record in result.history]
     assert losses == pytest.approx([2.29825, 2.24147, 2.31513, 2.28591], abs=1e-5)
@@ -265,6 +272,13 @@ def test_the_second_releases_results_are_compared(second, capsys):
     assert main(["compare", "results"]) == 0
     (row,) = [line for line in capsys.readouterr().out.splitlines() if "mine" in line and "89.5" in line]
     assert "-0.5" in row
+
+
+def test_a_run_of_the_old_channel_preset_resumes_from_its_own_config(second, capsys):
+    (folder,) = [path for path in Path("runs").glob("*channel_50*") if not (path / "result.json").exists()]
+    train_arms(compose([f"--config-dir={folder}"]))
+    assert "Resuming at step 3 of 8." in capsys.readouterr().out
+    assert (folder / "result.json").exists()
 
 
 @pytest.mark.parametrize("name", TINY_INTERRUPTED)

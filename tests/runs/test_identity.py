@@ -30,7 +30,7 @@ RELEASED_FOLDERS = {
     "experiment=demo": "synthetic-resnet50-magnitude_50-seed0-1ac970b8",
     "experiment=small": "cifar100-resnet20-magnitude_50-seed0-8c71e583",
     "mask=binaryconnect": "cifar100-resnet50-binaryconnect-seed0-4ee44f90",
-    "mask=channel_50": "cifar100-resnet50-channel_50-seed0-293e6306",
+    "mask=channel_50 mask.score=magnitude": "cifar100-resnet50-channel_50-seed0-293e6306",
     "mask=erk_90": "cifar100-resnet50-erk_90-seed0-1038e45a",
     "mask=file": "cifar100-resnet50-file-seed0-1e3bc5ed",
     "mask=gradual_90": "cifar100-resnet50-gradual_90-seed0-f24bd1f5",
