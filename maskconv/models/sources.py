@@ -94,16 +94,16 @@ def _from_torchvision(name: str, weights: str) -> Path:
 @functools.cache  # Every run of one command then starts from the same revision.
 def _from_hub(repository: str) -> Path:
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
-    errors = []
     for file in HUB_FILES:
         try:
             return Path(hf_hub_download(repository, file))
         except Exception as error:  # The client's errors have no common base.
-            errors.append(error)
-            if getattr(getattr(error, "response", None), "status_code", None) != 404:
+            failure = error
+            if not isinstance(error, EntryNotFoundError):  # which is also its word for a file that is not cached
                 break
     raise UserError(
         f"{repository} is not a local file, and Hugging Face gave no {' or '.join(HUB_FILES)} for it "
-        f"({first_line(errors[0])}). Check the name and the network, or set model.weights to a file."
-    ) from errors[0]
+        f"({first_line(failure)}). Check the name and the network, or set model.weights to a file."
+    ) from failure

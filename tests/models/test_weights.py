@@ -1,8 +1,10 @@
 import argparse
+import functools
 import os
 import shutil
 import urllib.error
 
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -167,6 +169,17 @@ def test_a_hub_repository_loads_or_is_named(state, path, monkeypatch):
     assert_close(build_model("resnet20", 10, weights="owner/resnet20.a1").state_dict(), state)
     with pytest.raises(UserError, match=r"owner/other is not a local file.*\(Repository not found\.\)"):
         resolve_weights("resnet20", "owner/other")
+
+
+def test_a_cached_repository_without_safetensors_loads_offline(state, tmp_path, monkeypatch):
+    folder, revision = tmp_path / "models--owner--cached", "0" * 40
+    (folder / "refs").mkdir(parents=True)
+    (folder / "refs" / "main").write_text(revision)
+    (folder / "snapshots" / revision).mkdir(parents=True)
+    torch.save(state, folder / "snapshots" / revision / "pytorch_model.bin")
+    offline = functools.partial(huggingface_hub.hf_hub_download, cache_dir=tmp_path, local_files_only=True)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    assert_close(build_model("resnet20", 10, weights="owner/cached").state_dict(), state)
 
 
 def test_a_checkpoint_may_hold_its_scripts_arguments(state, path):
