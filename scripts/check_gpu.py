@@ -25,12 +25,12 @@ import torch
 
 from maskconv.cli import exit_status
 from maskconv.config.compose import compose
-from maskconv.data import load_data
-from maskconv.machine.hardware import choose_hardware
+from maskconv.machine.world import World
 from maskconv.runs.checkpoints import CHECKPOINT_FILE
-from maskconv.runs.identity import Run, plan_runs
-from maskconv.training.precision import begun_precision, hardware_for
+from maskconv.runs.identity import Run
+from maskconv.training.precision import hardware_for
 from maskconv.training.reporting.console import show_log
+from maskconv.training.stored import plan_as_stored
 from maskconv.utils.files import write_text
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -80,11 +80,8 @@ def prepare(todo: Stages) -> tuple[str, dict[str, list[Run]]]:
     runs = {}
     for name in (name for name in _TRAININGS if name in todo):
         config = compose(todo[name][1:])
-        hardware = hardware_for(config)
         with show_log(visible=True):
-            dataset = load_data(config)
-        hardware = choose_hardware(config.device, begun_precision(plan_runs(config, dataset, hardware, 1)))
-        runs[name] = plan_runs(config, dataset, hardware, 1)
+            runs[name], dataset, hardware = plan_as_stored(config, hardware_for(config), World())
     images = dataset.name + (" (generated images)" if dataset.generated else "")
     return f"{config.model.name} on {images}: {hardware}, torch {torch.__version__}", runs
 

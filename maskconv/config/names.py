@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from maskconv.config.sources import hash_source, module_files
+from maskconv.config.sources import hash_source, module_files, reached_files
 from maskconv.utils.errors import UserError
 
 
@@ -72,6 +72,11 @@ def source_hash(target: str) -> str | None:
     resolve(target)
     files = _files(target.rpartition(":")[0])
     return hash_source(files[-1]) if files else None
+
+
+def last_edit(target: str) -> float:
+    """When a file of those that `source_hash` covers was last written."""
+    return max(file.stat().st_mtime for file in reached_files(_files(target.rpartition(":")[0])[-1]))
 
 
 def _is_file(source: str) -> bool:

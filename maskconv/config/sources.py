@@ -20,12 +20,16 @@ _reached: dict[Path, list[Path]] = {}
 
 def hash_source(path: Path) -> str:
     """A hash of the code in `path` and in the user's files that it imports, without comments, layout or places."""
+    return hashlib.sha256("\0".join(_read[file] for file in reached_files(path)).encode()).hexdigest()[:16]
+
+
+def reached_files(path: Path) -> list[Path]:
     if path not in _reached:
         files = _reached[path] = [path]
         for file in files:  # which grows
             code = _read.setdefault(file, _code(file))
             files.extend(other for other in dict.fromkeys(_imports(file, code)) if other not in files)
-    return hashlib.sha256("\0".join(_read[file] for file in _reached[path]).encode()).hexdigest()[:16]
+    return _reached[path]
 
 
 def forget_edited() -> None:

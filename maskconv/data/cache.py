@@ -48,11 +48,6 @@ def sole_writer(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def cache_file(name: str, image_size: int, source: Path) -> Path:
-    place = hashlib.sha256(os.fsencode(source)).hexdigest()[:12]
-    return cache_folder() / f"{name}-{image_size}px-{place}-v{FORMAT_VERSION}.pt"
-
-
 def cached(
     name: str,
     image_size: int,
@@ -62,7 +57,9 @@ def cached(
     selection: bytes = b"",
 ) -> Dataset:
     """What `decode` makes of `files`, from the cache unless one has changed, come or gone, or `selection` has."""
-    path, signature = cache_file(name, image_size, source), signature_of(files, selection)
+    place = hashlib.sha256(os.fsencode(source)).hexdigest()[:12]
+    path = cache_folder() / f"{name}-{image_size}px-{place}-v{FORMAT_VERSION}.pt"
+    signature = signature_of(files, selection)
     if dataset := _read(path, signature, report=False):
         return dataset
     with sole_writer(path):

@@ -8,7 +8,7 @@ from pathlib import Path
 from maskconv.config.bounds import share
 from maskconv.config.schema import Config
 from maskconv.data import folders, synthetic
-from maskconv.data.cache import cache_file, cached
+from maskconv.data.cache import cached
 from maskconv.data.cifar import (
     CIFARS,
     IMAGE_SIZE,
@@ -20,12 +20,12 @@ from maskconv.data.cifar import (
     unpacked_files,
 )
 from maskconv.data.dataset import Dataset, Split, Stream, balanced_sample, fingerprint, hold_out, refined
-from maskconv.data.decoding import check_memory, memory_limit
+from maskconv.data.decoding import check_memory
 from maskconv.data.images import scaled
 from maskconv.data.listed import Limits, list_images, load_listed, load_whole
 from maskconv.data.own import load_own
 from maskconv.data.parquet import parquet_files, read_parquet
-from maskconv.data.released import has_released_run
+from maskconv.data.preprocessing import Channels
 from maskconv.data.source import Tensors
 from maskconv.utils.errors import UserError
 
@@ -33,10 +33,12 @@ log = logging.getLogger(__name__)
 
 DATASETS = (*CIFARS, "folder", "synthetic")
 
+Statistics = tuple[Channels, Channels]
+
 _LAYOUTS = "a folder of class folders, with or without train/ and test/; images with a CSV of labels; or Parquet files"
 
 
-def load_data(config: Config) -> Dataset:
+def load_data(config: Config, statistics: Statistics | None = None) -> Dataset:
     """The data that a run of `config` trains on."""
     data = config.data
     return load_dataset(
@@ -47,7 +49,7 @@ def load_data(config: Config) -> Dataset:
         test_limit=data.test_limit,
         validation=data.validation,
         stream=data.stream,
-        decode_all=has_released_run(config),
+        statistics=statistics,
     )
 
 
@@ -60,15 +62,15 @@ def load_dataset(
     test_limit: int | None = None,
     validation: float = 0.0,
     stream: bool | None = False,
-    decode_all: bool = False,
+    statistics: Statistics | None = None,
 ) -> Dataset:
     """Load one of `DATASETS` from `root`, else from `MASKCONV_DATA`, else from the cache or a download.
 
     `name` may also be `module:function` or `file.py:function`, which returns a training and a test Dataset.
 
     A limit takes a class-balanced sample, the same every time. For "synthetic", it is the number of images to generate.
-    `validation` is the share of that sample to hold out. `stream=None` streams what is large. `decode_all` decodes all
-    of train/ and test/ into memory whatever the limits, and normalises by the whole training set, as version 0.1 did.
+    `validation` is the share of that sample to hold out. `stream=None` streams what is large. `statistics` are a mean
+    and a standard deviation for images in memory, in place of their own.
     """
     if name not in DATASETS and ":" not in name:
         raise UserError(
@@ -84,7 +86,7 @@ def load_dataset(
             dataset = synthetic.generate(image_size, *limits)
             dataset = _streamed(dataset, image_size) if stream else dataset
         elif name == "folder":
-            dataset = _load_folder(root, image_size, limits, stream, decode_all)
+            dataset = _load_folder(root, image_size, limits, stream)
         elif name in CIFARS:
             dataset = _sample(_load_cifar(CIFARS[name], root), limits)
             dataset = _streamed(dataset, image_size) if stream else _resized(dataset, image_size)
@@ -94,6 +96,9 @@ def load_dataset(
         raise UserError(f"Cannot read the data ({error}). Check the path, its permissions and its links.") from error
     except MemoryError as error:
         raise UserError(f"The data does not fit in memory ({error}). Lower data.image_size.") from error
+    if statistics is not None:
+        identity = fingerprint(dataset.train, dataset.test, dataset.classes, *statistics)
+        dataset = replace(dataset, mean=statistics[0], std=statistics[1], fingerprint=identity)
     if not validation:
         return dataset
     train, held = hold_out(dataset.train, validation)
@@ -105,7 +110,7 @@ def _location(root: str | None) -> tuple[str, Path | None]:
     return setting, Path(location).expanduser().resolve() if location else None
 
 
-def _load_folder(root: str | None, side: int, limits: Limits, stream: bool | None, decode_all: bool) -> Dataset:
+def _load_folder(root: str | None, side: int, limits: Limits, stream: bool | None) -> Dataset:
     setting, path = _location(root)
     if path is None:
         raise UserError(f"data=folder needs data.root=PATH: {_LAYOUTS}.")
@@ -113,11 +118,6 @@ def _load_folder(root: str | None, side: int, limits: Limits, stream: bool | Non
         raise UserError(f"{setting} is {path}, which does not exist. Give {_LAYOUTS}.")
     if (listing := list_images(path)) is None:
         raise UserError(f"{setting} is {path}, which holds no train/ folder or other labelled images. Give {_LAYOUTS}.")
-    # Only version 0.1 and `decode_all` write this file, and their runs must keep their fingerprints.
-    decode_all = decode_all or os.path.exists(cache_file("folder", side, path))  # noqa: PTH110 (never raises)
-    could = listing.test is not None and 3 * side**2 * len(listing.files) <= memory_limit()
-    if decode_all and could and not stream:
-        return _sample(load_whole("folder", path, listing, side), limits)
     return load_listed("folder", path, listing, side, limits, stream)
 
 

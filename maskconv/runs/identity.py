@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 import filelock
 import yaml
 
-from maskconv.config.names import is_own, source_hash
+from maskconv.config.names import is_own, last_edit, source_hash
 from maskconv.config.presets import departures, settings_of
 from maskconv.config.schema import Config, later_keys
 from maskconv.data import Dataset
@@ -25,7 +25,6 @@ from maskconv.utils.errors import UserError
 from maskconv.utils.files import write_text
 
 CONFIG_FILE = "config.yaml"
-_SOURCES_FILE = ".sources"
 
 # Keys that say where things are, which arms to train or how to judge them. Any other key is part of a run's
 # identity, so a new key that is forgotten here costs a baseline's reuse and never gives a wrong one.
@@ -42,10 +41,10 @@ _NOT_IN_RECIPE = {
     "kernel",
 }
 _NOT_IN_TREATMENT = {"mask.name", "mask.tolerance", "mask.path"}
-# Keys that may name the user's code. The first release took the first four, and did not hash their source.
-_RELEASED_CODE = ("mask.score", "mask.budget", "mask.pattern", "mask.schedule")
+# Keys that may name the user's code.
+_METHOD = ("mask.score", "mask.budget", "mask.pattern", "mask.schedule")
 _CODE = (
-    *_RELEASED_CODE,
+    *_METHOD,
     *("mask.conv", "model.name", "data.name", "augment.transform", "optimizer.name", "optimizer.schedule", "loss"),
 )
 
@@ -71,28 +70,25 @@ class Run:
     @property
     def folder(self) -> Path:
         """Readable, and with a hash of all that affects the run, so that a changed config gets another folder."""
-        output = Path(self.config.output).expanduser()
-        return self._released_folder() or find_folder(output, self._stem, self._overrides, self._hash(self.treatment))
+        return find_folder(self._output, self._stem, self._overrides, self._digest)
 
     def folders_of_all_seeds(self) -> Iterator[Path]:
         """Those that exist. The seed is in a folder's name, and not in its hash."""
-        return Path(self.config.output).expanduser().glob(f"*-{self._hash(self.treatment)}")
+        return self._output.glob(f"*-{self._digest}")
 
-    def pin_sources(self) -> None:
-        """Tie a folder of the first release to the code that it is first used with, so that an edit leaves it."""
-        if (folder := self._released_folder()) is not None and not (folder / _SOURCES_FILE).exists():
-            with suppress(OSError):  # a finished run may be read-only
-                write_text(folder / _SOURCES_FILE, self._hash(self.treatment))
+    @property
+    def _output(self) -> Path:
+        return Path(self.config.output).expanduser()
 
-    def _released_folder(self) -> Path | None:
-        sources = {f"{key}_source" for key in _RELEASED_CODE}
-        if sources.isdisjoint(self.treatment):
-            return None
-        digest = self._hash({key: value for key, value in self.treatment.items() if key not in sources})
-        folder = Path(self.config.output).expanduser() / f"{self._stem}-{digest}"
-        pin = folder / _SOURCES_FILE
-        fits = pin.read_bytes() == self._hash(self.treatment).encode() if pin.exists() else folder.is_dir()
-        return folder if fits else None
+    @cached_property  # so that an edit during the training does not move the run
+    def _digest(self) -> str:
+        """A folder that records no source of the user's method is this run's if it began after that was last edited."""
+        if own := {f"{key}_source": self.treatment[key] for key in _METHOD if f"{key}_source" in self.treatment}:
+            digest = self._hash({key: value for key, value in self.treatment.items() if key not in own})
+            begun = self._output / f"{self._stem}-{digest}" / CONFIG_FILE
+            if begun.exists() and begun.stat().st_mtime >= max(map(last_edit, own.values())):
+                return digest
+        return self._hash(self.treatment)
 
     def _hash(self, treatment: dict[str, Any]) -> str:
         identity = json.dumps([self.arm, settings_in(self.recipe), treatment], sort_keys=True)
@@ -120,7 +116,9 @@ class Run:
         return replace(result, recipe=self.recipe | result.recipe, treatment=self.treatment | result.treatment)
 
     def save_config(self) -> None:
-        """The resolved configuration, narrowed to this run."""
+        """The resolved configuration that began this run, narrowed to it."""
+        if (self.folder / CONFIG_FILE).exists():
+            return
         values = asdict(self.config) | {"seeds": [self.seed]}
         if self.arm == "stock":
             values["mask"] = {"name": "stock"}

@@ -39,8 +39,9 @@ _OWN_KEYS = ("score", "budget", "pattern", "schedule", "conv")
 
 @dataclass(frozen=True)
 class Session:
-    """What all runs of one command share."""
+    """The runs of one command, and what they share."""
 
+    runs: list[Run]
     dataset: Dataset
     batches: Batches
     hardware: Hardware

@@ -5,19 +5,17 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 
 import torch
 
 from maskconv.config.names import is_own, resolve_callable
 from maskconv.config.schema import Config
 from maskconv.config.sources import forget_edited, own_traceback
-from maskconv.data import load_data
 from maskconv.data.batches import Batches
-from maskconv.machine.hardware import Hardware, choose_hardware
+from maskconv.machine.hardware import Hardware
 from maskconv.machine.world import World, join_world, local_rank
 from maskconv.models import check_model, has_stems
-from maskconv.runs.identity import Run, plan_runs
+from maskconv.runs.identity import Run
 from maskconv.runs.results import RESULT_FILE, RunResult
 from maskconv.training.arms import Session, check_mask
 from maskconv.training.distillation import check_teachers, teacher_of
@@ -25,10 +23,11 @@ from maskconv.training.layout import with_working_layout
 from maskconv.training.loop import Training
 from maskconv.training.losses import build_loss
 from maskconv.training.optimizers import learning_rates
-from maskconv.training.precision import begun_precision, hardware_for
+from maskconv.training.precision import hardware_for
 from maskconv.training.rehearsal import rehearse
 from maskconv.training.reporting.console import show_log
 from maskconv.training.reporting.monitor import Outlook
+from maskconv.training.stored import plan_as_stored
 from maskconv.utils.errors import UserError, first_line
 from maskconv.utils.private import compiler_failure
 
@@ -44,14 +43,9 @@ def train_arms(config: Config) -> list[RunResult]:
     with show_log(world.leads), _explain_machine_limits():
         session = open_session(config, hardware, world)
         with closing(session.batches):
-            runs = plan_runs(config, session.dataset, hardware, world.size)
-            if (precision := world.from_leader(lambda: begun_precision(runs))) != hardware.precision:
-                dtype = choose_hardware(config.device, precision, local_rank()).dtype
-                session = replace(session, hardware=replace(session.hardware, dtype=dtype))
-                runs = plan_runs(config, session.dataset, session.hardware, world.size)
-            world.from_leader(lambda: check_teachers(runs, session))
-            rehearse(runs, session)
-            return _train_all(runs, session)
+            world.from_leader(lambda: check_teachers(session.runs, session))
+            rehearse(session.runs, session)
+            return _train_all(session.runs, session)
 
 
 def check_names(config: Config) -> None:
@@ -68,14 +62,14 @@ def check_names(config: Config) -> None:
 
 
 def open_session(config: Config, hardware: Hardware, world: World) -> Session:
-    """Check the names in `config`, then load its data onto the device."""
+    """Check the names in `config`, then plan its runs and load its data onto the device."""
     forget_edited()
     check_names(config)
     if not has_stems(config.model.name) and not is_own(config.model.name) and config.model.stem == "cifar":
         log.info("%s keeps timm's stem, which is made for large images: consider data.resize.", config.model.name)
     if config.cuda_graphs and hardware.device.type != "cuda":
         raise UserError(f"cuda_graphs=true needs a GPU, and the device is {hardware.device}. Use compile=true.")
-    dataset = load_data(config)
+    runs, dataset, hardware = plan_as_stored(config, hardware, world)
     held = "" if dataset.validation is None else f", {len(dataset.validation)} validation"
     log.info(
         "%s%s: %d training%s and %d test images in %d classes. Device: %s.",
@@ -87,7 +81,7 @@ def open_session(config: Config, hardware: Hardware, world: World) -> Session:
     batches = Batches(dataset, config, hardware, world)
     if (passes := config.optimizer.accumulate) > (most := batches.size // world.size // 2):
         raise UserError(f"optimizer.accumulate={passes} leaves a pass under two images. Here it can be up to {most}.")
-    return Session(dataset, batches, hardware, world)
+    return Session(runs, dataset, batches, hardware, world)
 
 
 @contextmanager
@@ -136,7 +130,6 @@ def _train_if_free(run: Run, session: Session, outlook: Outlook) -> RunResult | 
     world = session.world
     try:
         with ExitStack() as stack:
-            world.from_leader(run.pin_sources)
             # A finished run is only read, so it needs no lock and may be read-only.
             if (finished := world.from_leader(run.load_result)) is None:
                 if not world.from_leader(lambda: stack.enter_context(run.claim())):

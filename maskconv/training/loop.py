@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import maskconv
-from maskconv.data.batches import derive_seed
+from maskconv.data.seeds import derive_seed
 from maskconv.machine.interrupts import deferred_interrupts
 from maskconv.runs.checkpoints import (
     describe_network,

@@ -5,11 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import yaml
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
-from maskconv.data import load_data, load_dataset
+from maskconv.data import load_dataset
 from maskconv.utils.errors import UserError
 
 
@@ -204,13 +203,8 @@ def test_a_limit_decodes_only_its_images(class_folders, monkeypatch):
 
 
 @pytest.mark.parametrize(("limit", "released"), [(None, "b1ec6cfd8c6fa75e"), (6, "61ecb87fbdc3bb42")])
-def test_a_run_of_the_first_release_keeps_its_fingerprint(class_folders, configure, tmp_path, limit, released):
-    root, old = class_folders({"a": 6, "b": 6}, size=(14, 10)), tmp_path / "old"
-    (old / "folder-run").mkdir(parents=True)
-    stored = {"name": "folder", "image_size": 9, "train_limit": limit, "test_limit": None}
-    (old / "folder-run/config.yaml").write_text(yaml.safe_dump({"data": stored}))
-    settings = f"data=folder data.root={root} data.image_size=9 data.train_limit={limit or 'null'} data.test_limit=null"
-    config = configure(*settings.split(), f"output={old}")
-    assert load_data(config).fingerprint == released
-    shutil.rmtree(old)  # resuming rewrites the run's config, and from then on the cache tells
-    assert load_data(config).fingerprint == released
+def test_the_statistics_of_all_images_give_the_first_releases_fingerprint(class_folders, limit, released):
+    root = str(class_folders({"a": 6, "b": 6}, size=(14, 10)))
+    whole = load_dataset("folder", root, image_size=9)
+    sample = load_dataset("folder", root, image_size=9, train_limit=limit, statistics=(whole.mean, whole.std))
+    assert sample.fingerprint == released

@@ -1,5 +1,6 @@
 """The user's own network, convolution, optimizer, schedule and loss, by name."""
 
+import os
 import shutil
 import sys
 from dataclasses import replace
@@ -176,6 +177,10 @@ def test_a_released_run_with_an_own_score_resumes_until_the_score_is_edited(conf
         release.setattr(identity, "departures", lambda *_: {})
         interrupted(config, monkeypatch)
     (folder,) = Path("runs").iterdir()
+    written, begun = (path.stat().st_mtime for path in (Path("my_score.py"), folder / "config.yaml"))
+    os.utime("my_score.py", (begun + 1, begun + 1))  # an edit before the upgrade counts too
+    assert runs_of(config)[0].folder.name != folder.name
+    os.utime("my_score.py", (written, written))
     train_arms(config)
     assert "Resuming at step 4" in capsys.readouterr().out
     assert list(Path("runs").iterdir()) == [folder]
