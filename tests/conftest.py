@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from maskconv.config.compose import compose
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 gc.set_threshold(50_000)  # a full collection walks all of torch's objects, so make them rare
 
 settings.register_profile(

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "maskconv"
-LIBRARY = ["utils", "kernels", "conv", "masks", "surgery", "compression", "fusion", "checks"]
+LIBRARY = ["utils", "kernels", "conv", "masks", "surgery", "compression", "deploy", "fusion", "checks"]
 APPLICATION = ["config", "machine", "data", "models", "runs", "training", "comparison", "export", "evaluation", "cli"]
 ORDER = LIBRARY + APPLICATION
 

@@ -1,6 +1,5 @@
 """Opening a run, a checkpoint or an exported file as a model that gives logits."""
 
-import importlib.util
 import json
 import logging
 from collections.abc import Mapping
@@ -13,7 +12,8 @@ from torch import Tensor, nn
 
 from maskconv.config.data import DataConfig
 from maskconv.config.names import is_own
-from maskconv.export.onnx_files import OnnxModel
+from maskconv.deploy import OnnxModel
+from maskconv.deploy.packages import missing
 from maskconv.export.trained import PARTS, TrainedRun, data_of_run, find_checkpoint, load_checkpointed
 from maskconv.export.writing import FORMAT, FORMAT_VERSION, FORMATS, MANIFEST_FILE, checkpoint_hash
 from maskconv.machine.hardware import choose_hardware
@@ -83,8 +83,8 @@ def _model_file(path: Path) -> Path:
 
 def _open_onnx(path: Path) -> TrainedRun:
     run = _described_beside(path)
-    if importlib.util.find_spec("onnxruntime") is None:
-        raise UserError("ONNX needs onnxruntime: pip install 'maskconv[onnx]'.")
+    if problem := missing("onnx", "onnxruntime"):
+        raise UserError(problem)
     try:
         return replace(run, model=OnnxModel(path))
     except Exception as error:  # onnxruntime's errors have no common base.

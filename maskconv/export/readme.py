@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import nn
 
 from maskconv.config.names import is_own
-from maskconv.export.onnx_files import INPUT, OUTPUT
+from maskconv.deploy.saving import INPUT, OUTPUT
 from maskconv.export.trained import TrainedRun, is_narrower
 from maskconv.models import cifar_resnet, has_stems
 

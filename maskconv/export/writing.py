@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 
 import maskconv
-from maskconv.export.onnx_files import missing_onnx_packages, run_onnx, save_onnx
+from maskconv.deploy import OnnxModel
+from maskconv.deploy.packages import TO_EXPORT, missing
+from maskconv.deploy.saving import save_onnx
 from maskconv.export.readme import usage_files
 from maskconv.export.trained import TrainedRun, load_trained
 from maskconv.runs.checkpoints import CHECKPOINT_FILE
@@ -66,7 +68,7 @@ def export_run(
     folder: Path, output: Path, formats: Sequence[str] | None = None, *, run_code: bool = False
 ) -> Iterator[Written | NotWritten]:
     """Write `formats`, or all that apply, into `output`, with a README and `model.json`. Yields each file's outcome."""
-    if formats and "onnx" in formats and (problem := missing_onnx_packages()):
+    if formats and "onnx" in formats and (problem := missing(*TO_EXPORT)):
         raise UserError(problem)
     run = load_trained(folder, run_code=run_code)
     exporter = _Exporter(run, least_shrinkage=0.0 if formats else _LEAST_SHRINKAGE)
@@ -179,14 +181,14 @@ class _Exporter:
         return self._logits_of(maskconv.load_shrunk(self._run.build(), torch.load(path, weights_only=True)))
 
     def _write_onnx(self, model: nn.Module, path: Path) -> Tensor:
-        if problem := missing_onnx_packages():
+        if problem := missing(*TO_EXPORT):
             raise _DoesNotApply(problem)
         try:
             save_onnx(model, self._example, path)
         except torch.onnx.OnnxExporterError as error:
             cause = first_line(error.__cause__ or error)
             raise _Failed(f"torch.onnx cannot export this model ({cause}). Use another format.") from error
-        return run_onnx(path, self._images)
+        return OnnxModel(path)(self._images)
 
     def _logits_of(self, model: nn.Module) -> Tensor:
         return outputs_on(model, [self._images])[0]

@@ -17,12 +17,18 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def call(model: nn.Module, input: Any) -> Any:
-    """Run `model` on `input`. A tuple or a dict is spread over its arguments, unless it takes only the whole."""
+    """Run `model` on `input`."""
+    args, kwargs = arguments_for(model, input)
+    return model(*args, **kwargs)
+
+
+def arguments_for(model: nn.Module, input: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tuple or a dict is spread over the model's arguments, unless it takes only the whole."""
     if isinstance(input, Mapping | tuple):
         args, kwargs = (input, {}) if isinstance(input, tuple) else ((), input)
         if _takes(model, args, kwargs) or not _takes(model, (input,), {}):
-            return model(*args, **kwargs)
-    return model(input)
+            return args, dict(kwargs)
+    return (input,), {}
 
 
 def _takes(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:

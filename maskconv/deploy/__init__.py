@@ -1,0 +1,7 @@
+"""From a trained model to a checked file for an inference runtime."""
+
+from maskconv.deploy.exporting import export_onnx
+from maskconv.deploy.loss import Loss, estimate_loss
+from maskconv.deploy.runtimes import OnnxModel
+
+__all__ = ["Loss", "OnnxModel", "estimate_loss", "export_onnx"]

@@ -1,0 +1,87 @@
+"""Running an ONNX file on the CPU, as a module."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maskconv.deploy.packages import require
+from maskconv.deploy.saving import LAYOUT_KEY
+from maskconv.utils.calling import tensors_in
+from maskconv.utils.files import StrPath
+from maskconv.utils.private import tree_map_only
+
+RUNTIMES = ("onnxruntime", "openvino")
+
+Run = Callable[[dict[str, Any]], Any]
+"""From arrays by name to all outputs, in the file's order."""
+
+
+class OnnxModel(nn.Module):
+    """The file at `path` in `runtime`, on as many threads as torch uses.
+
+    It takes and gives tensors as the exported model did, with lists for tuples. Of another program's file, it gives
+    the only output, or a list.
+    """
+
+    def __init__(self, path: StrPath, runtime: str = "onnxruntime") -> None:
+        super().__init__()
+        if runtime not in RUNTIMES:
+            raise ValueError(f"Unknown runtime {runtime!r}. Choose from {', '.join(RUNTIMES)}.")
+        require("onnx", runtime)
+        import onnx
+
+        self.path, self.runtime = Path(path).expanduser(), runtime
+        file = onnx.load(self.path, format="protobuf", load_external_data=False)
+        weights = {tensor.name for tensor in file.graph.initializer}
+        self._inputs = [value.name for value in file.graph.input if value.name not in weights]
+        self._outputs = [value.name for value in file.graph.output]
+        layouts = (json.loads(entry.value) for entry in file.metadata_props if entry.key == LAYOUT_KEY)
+        self._layout = next(layouts, self._outputs if len(self._outputs) > 1 else self._outputs[0])
+        self._run = (_in_openvino if runtime == "openvino" else _in_onnxruntime)(self.path)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        named = {name: kwargs.pop(name) for name in self._inputs if name in kwargs}
+        others, tensors = [name for name in self._inputs if name not in named], tensors_in((args, kwargs))
+        if len(tensors) != len(others):
+            raise TypeError(
+                f"{self.path} takes {', '.join(self._inputs)}, not {len(named) + len(tensors)} tensors."
+            )
+        named |= zip(others, tensors, strict=True)
+        arrays = self._run({name: tensor.contiguous().numpy(force=True) for name, tensor in named.items()})
+        outputs: dict[str, Tensor] = dict(zip(self._outputs, map(torch.from_numpy, arrays), strict=True))
+        return tree_map_only(str, outputs.__getitem__, self._layout)
+
+    def extra_repr(self) -> str:
+        return f"{os.fspath(self.path)!r}, runtime={self.runtime!r}"
+
+
+def session_options() -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 3
+    # Or its idle threads would take the cores from whatever runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def _in_onnxruntime(path: Path) -> Run:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, session_options(), providers=["CPUExecutionProvider"])
+    return lambda inputs: session.run(None, inputs)
+
+
+def _in_openvino(path: Path) -> Run:
+    import openvino
+
+    # Unasked, it would run float layers in 16 bits on processors that can.
+    settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
+    compiled = openvino.Core().compile_model(path, "CPU", settings | {"ENABLE_CPU_PINNING": False})
+    return lambda inputs: compiled(inputs).to_tuple()
