@@ -1,8 +1,10 @@
 """Writing a model as a float ONNX file."""
 
+import ast
 import json
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from maskconv.deploy.packages import TO_EXPORT, require
-from maskconv.utils.calling import arguments_for, call
+from maskconv.utils.calling import arguments_for, call, tensors_in
 from maskconv.utils.examples import evaluating
-from maskconv.utils.private import tree_map_only
 
 INPUT, OUTPUT = "images", "logits"
 LAYOUT_KEY = "maskconv.outputs"
@@ -24,8 +25,9 @@ def save_onnx(model: nn.Module, example: Any, path: Path) -> None:
     """One file that holds the weights and takes any batch size. `example` is a batch of at least two."""
     require(*TO_EXPORT)
     args, kwargs = arguments_for(model, example)
-    batch, shapes = torch.export.Dim.AUTO, torch.export.ShapesCollection()
-    tree_map_only(Tensor, lambda tensor: shapes.__setitem__(tensor, {0: batch} if tensor.ndim else {}), (args, kwargs))
+    shapes = torch.export.ShapesCollection()
+    for tensor in tensors_in(example):
+        shapes[tensor] = {0: "batch"} if tensor.ndim else {}
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     # The exporter warns of its own internals, and the result is checked by running it.
@@ -48,10 +50,25 @@ def save_onnx(model: nn.Module, example: Any, path: Path) -> None:
     finally:
         logger.setLevel(level)
     assert program is not None
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of this computer
+    _name_after_modules(program.model.graph)
     program.model.metadata_props[LAYOUT_KEY] = json.dumps(layout)
     program.save(path, external_data=False)
+
+
+def _name_after_modules(graph: Any) -> None:
+    """Call each node "layer1.0.conv1/Conv", and its outputs likewise, so that a runtime's profile can be read."""
+    uses: Counter[str] = Counter()
+    for node in graph.all_nodes():
+        # The last scope is the operation itself. A node that the exporter has merged may have only its weight's name.
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
+        weights = [value.name for value in node.inputs if value and value.name.endswith(".weight")]
+        name = f"{weights[0].removesuffix('.weight') if weights else ''.join(scopes[-1:])}/{node.op_type}"
+        node.name = f"{name}_{uses[name]}" if uses[name] else name
+        uses[name] += 1
+        for index, value in enumerate(node.outputs):
+            if value.name and not value.is_graph_output():
+                value.name = f"{node.name}:{index}"
+        node.metadata_props.clear()  # stack traces, with the paths of this computer
 
 
 def _name_outputs(result: Any, place: tuple[str, ...], names: list[str]) -> Any:
