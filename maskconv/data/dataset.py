@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from maskconv.data.preprocessing import Channels
-from maskconv.data.source import Source
+from maskconv.data.sources.base import Source
 from maskconv.utils.errors import UserError
 
 Kind = TypeVar("Kind", bound="Split")

@@ -7,9 +7,14 @@ from pathlib import Path
 
 from maskconv.config.bounds import share
 from maskconv.config.schema import Config
-from maskconv.data import folders, synthetic
 from maskconv.data.cache import cached
-from maskconv.data.cifar import (
+from maskconv.data.dataset import Dataset, Split, Stream, balanced_sample, fingerprint, hold_out, refined
+from maskconv.data.decoding.images import scaled
+from maskconv.data.decoding.splits import check_memory
+from maskconv.data.preprocessing import Channels
+from maskconv.data.sources import folders, synthetic
+from maskconv.data.sources.base import Tensors
+from maskconv.data.sources.cifar import (
     CIFARS,
     IMAGE_SIZE,
     SPLIT_SIZES,
@@ -19,14 +24,9 @@ from maskconv.data.cifar import (
     read_unpacked,
     unpacked_files,
 )
-from maskconv.data.dataset import Dataset, Split, Stream, balanced_sample, fingerprint, hold_out, refined
-from maskconv.data.decoding import check_memory
-from maskconv.data.images import scaled
-from maskconv.data.listed import Limits, list_images, load_listed, load_whole
-from maskconv.data.own import load_own
-from maskconv.data.parquet import parquet_files, read_parquet
-from maskconv.data.preprocessing import Channels
-from maskconv.data.source import Tensors
+from maskconv.data.sources.cifar_parquet import parquet_files, read_parquet
+from maskconv.data.sources.layouts import Limits, list_images, load_listed, load_whole
+from maskconv.data.sources.own import load_own
 from maskconv.utils.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from maskconv.data.images import read_image, scaled, square, to_rgb
+from maskconv.data.decoding.images import read_image, scaled, square, to_rgb
 from maskconv.utils.errors import UserError
 from maskconv.utils.files import StrPath
 

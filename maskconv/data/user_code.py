@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from maskconv.data.images import Picture, to_rgb
+from maskconv.data.decoding.images import Picture, to_rgb
 from maskconv.utils.errors import UserError
 
 

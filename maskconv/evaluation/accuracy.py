@@ -9,11 +9,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from maskconv.data import Split
+from maskconv.data.batches.feed import Job, Reader, default_workers, feed
 from maskconv.data.dataset import Stream
-from maskconv.data.feed import Job, Reader, default_workers, feed
-from maskconv.data.folders import fold
-from maskconv.data.images import square
-from maskconv.data.table import whole_number
+from maskconv.data.decoding.images import square
+from maskconv.data.sources.folders import fold
+from maskconv.data.sources.table import whole_number
 from maskconv.evaluation.classifier import Classifier
 from maskconv.evaluation.images import LabelledImages, labelled_images
 from maskconv.utils.errors import UserError

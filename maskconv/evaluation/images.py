@@ -6,11 +6,12 @@ from pathlib import Path
 
 from maskconv.config.data import DataConfig
 from maskconv.config.names import is_own
-from maskconv.data import DATASETS, Split, folders, load_dataset
-from maskconv.data.cifar import CIFARS, IMAGE_SIZE
+from maskconv.data import DATASETS, Split, load_dataset
 from maskconv.data.dataset import Stream, balanced_sample, hold_out
-from maskconv.data.listed import TEST_SHARE, list_images
-from maskconv.data.source import Listing, list_files
+from maskconv.data.sources import folders
+from maskconv.data.sources.base import Listing, list_files
+from maskconv.data.sources.cifar import CIFARS, IMAGE_SIZE
+from maskconv.data.sources.layouts import TEST_SHARE, list_images
 from maskconv.export.trained import TrainedRun
 from maskconv.utils.errors import UserError
 from maskconv.utils.files import StrPath

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from maskconv.data.folders import image_files
+from maskconv.data.sources.folders import image_files
 from maskconv.evaluation.classifier import Classifier
 from maskconv.utils.errors import UserError
 from maskconv.utils.files import StrPath

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from maskconv.config.data import DataConfig
 from maskconv.data import Preprocessing
-from maskconv.data.cifar import CIFARS, IMAGE_SIZE
 from maskconv.data.preprocessing import Channels
+from maskconv.data.sources.cifar import CIFARS, IMAGE_SIZE
 from maskconv.models import build_model
 from maskconv.runs.checkpoints import CHECKPOINT_FILE, read_checkpoint
 from maskconv.runs.identity import CONFIG_FILE

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from maskconv.data.cifar import CIFARS
-from maskconv.data.parquet import CLASS_NAMES
+from maskconv.data.sources.cifar import CIFARS
+from maskconv.data.sources.cifar_parquet import CLASS_NAMES
 
 
 @pytest.fixture(autouse=True)

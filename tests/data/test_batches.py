@@ -9,7 +9,7 @@ from scipy import stats
 from maskconv.config.schema import AugmentConfig
 from maskconv.data import Dataset, Split
 from maskconv.data.batches import Batches
-from maskconv.data.mixing import mix
+from maskconv.data.batches.mixing import mix
 from maskconv.machine.hardware import Hardware
 from maskconv.machine.world import World
 

@@ -14,7 +14,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from maskconv.data import load_dataset
-from maskconv.data.cifar import CIFARS
+from maskconv.data.sources.cifar import CIFARS
 from maskconv.utils.errors import UserError
 
 WAY_OUT = r"data\.root=PATH or MASKCONV_DATA, or run experiment=demo"

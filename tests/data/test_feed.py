@@ -17,13 +17,14 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from maskconv.config.data import AugmentConfig
-from maskconv.data import Preprocessing, decoding, load_data, load_dataset, workers
-from maskconv.data.batches import Batches
+from maskconv.data import Preprocessing, load_data, load_dataset
+from maskconv.data.batches import Batches, workers
+from maskconv.data.batches.feed import Job, Reader, can_pin, feed
+from maskconv.data.batches.transforms import Transforms
+from maskconv.data.batches.workers import start_workers
 from maskconv.data.dataset import Stream
-from maskconv.data.feed import Job, Reader, can_pin, feed
-from maskconv.data.source import Tensors
-from maskconv.data.transforms import Transforms
-from maskconv.data.workers import start_workers
+from maskconv.data.decoding import splits
+from maskconv.data.sources.base import Tensors
 from maskconv.machine.hardware import Hardware
 from maskconv.machine.world import World
 from maskconv.utils.errors import UserError
@@ -176,7 +177,7 @@ def test_where_workers_cannot_start_the_run_reads_by_itself(monkeypatch):
 @pytest.mark.parametrize("end", ["raise KeyError", "os._exit(1)"])
 def test_workers_do_not_outlast_a_program_that_fails_while_it_holds_them(end):
     program = f"""
-import os, maskconv.data.workers as module
+import os, maskconv.data.batches.workers as module
 held = module.start_workers([bytes(10**6)], [0] * 9, workers=1, pin_memory=False)
 next(held)
 {end}
@@ -211,8 +212,8 @@ def test_a_file_that_breaks_in_a_worker_is_named_in_one_line(batches, root):
 
 
 def test_what_is_too_large_streams_and_its_fingerprint_follows_the_files(root, monkeypatch):
-    monkeypatch.setattr(decoding, "STREAM_ABOVE", 3 * 16 * 16 * 30)
-    monkeypatch.setattr(decoding, "_SAMPLED", (1, 1))
+    monkeypatch.setattr(splits, "STREAM_ABOVE", 3 * 16 * 16 * 30)
+    monkeypatch.setattr(splits, "_SAMPLED", (1, 1))
 
     def load(root, **options):
         return load_dataset("folder", str(root), image_size=16, stream=None, **options)

@@ -7,7 +7,7 @@ from PIL import Image
 from maskconv.config.names import resolve
 from maskconv.data import load_dataset
 from maskconv.data.batches import Batches
-from maskconv.data.decoding import decode
+from maskconv.data.decoding.splits import decode
 from maskconv.machine.hardware import Hardware
 from maskconv.machine.world import World
 from maskconv.utils.errors import UserError

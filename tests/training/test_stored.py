@@ -7,7 +7,8 @@ import pytest
 import yaml
 from PIL import Image
 
-from maskconv.data import decoding, load_data, load_dataset
+from maskconv.data import load_data, load_dataset
+from maskconv.data.decoding import splits
 from maskconv.training import stored
 from maskconv.training.experiment import train_arms
 from tests.training.test_experiment import after_step
@@ -27,7 +28,7 @@ def interrupt(config, step):
 def config(request, configure, tmp_path, monkeypatch):
     """A command whose run was interrupted after one step of such a training."""
     monkeypatch.setenv("MASKCONV_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(decoding, "_SAMPLED", (4, 4))
+    monkeypatch.setattr(splits, "_SAMPLED", (4, 4))
     root = tmp_path / "images"
     for number in range(24):
         write_image(root / ("train" if number < 16 else "test") / "ab"[number % 2] / f"{number}.png", number)
@@ -38,7 +39,7 @@ def config(request, configure, tmp_path, monkeypatch):
         release.setattr(stored, "load_data", lambda config: load_data(config, (whole.mean, whole.std)))
         interrupt(config, 1)
     if request.param == "large":
-        monkeypatch.setattr(decoding, "STREAM_ABOVE", 0)
+        monkeypatch.setattr(splits, "STREAM_ABOVE", 0)
         (path,) = tmp_path.glob("runs/*/config.yaml")
         values = yaml.safe_load(path.read_bytes())
         del values["data"]["stream"]

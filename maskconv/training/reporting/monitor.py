@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from maskconv.data.cifar import CIFARS
+from maskconv.data.sources.cifar import CIFARS
 from maskconv.runs.identity import Run
 from maskconv.runs.results import EpochRecord, RunResult
 from maskconv.training.reporting.board import Board

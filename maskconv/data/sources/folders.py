@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from maskconv.data.source import Listing, list_files
+from maskconv.data.sources.base import Listing, list_files
 from maskconv.utils.errors import UserError
 
 log = logging.getLogger(__name__)

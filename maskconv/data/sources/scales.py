@@ -10,7 +10,7 @@ from torch import Tensor
 from torchvision import transforms
 from torchvision.transforms import v2
 
-from maskconv.data.images import Picture
+from maskconv.data.decoding.images import Picture
 from maskconv.data.preprocessing import Channels
 from maskconv.utils.errors import UserError
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from maskconv.data.dataset import Dataset, Split, make_dataset
-from maskconv.data.decoding import check_memory
+from maskconv.data.decoding.splits import check_memory
 
 TRAIN_SIZE, TEST_SIZE = 2000, 500
 HUES = ("red", "yellow", "green", "blue", "purple")

@@ -12,8 +12,8 @@ from torchvision.transforms import v2
 
 from maskconv.config.data import AugmentConfig
 from maskconv.config.names import check_call, is_own, resolve_callable
-from maskconv.data.images import Picture, square
-from maskconv.data.scales import normalisation
+from maskconv.data.decoding.images import Picture, square
+from maskconv.data.sources.scales import normalisation
 from maskconv.data.user_code import as_picture, running
 from maskconv.utils.errors import UserError, first_line
 

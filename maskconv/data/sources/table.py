@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from maskconv.data.folders import TEST_FOLDERS, child, fold, image_files, subfolder
-from maskconv.data.source import Listing, list_files
+from maskconv.data.sources.base import Listing, list_files
+from maskconv.data.sources.folders import TEST_FOLDERS, child, fold, image_files, subfolder
 from maskconv.utils.errors import UserError
 
 log = logging.getLogger(__name__)

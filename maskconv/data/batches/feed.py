@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskconv.data.batches.transforms import Transforms
+from maskconv.data.batches.workers import start_workers
 from maskconv.data.dataset import Stream
-from maskconv.data.images import square
+from maskconv.data.decoding.images import square
 from maskconv.data.seeds import derive_seed, seed_all
-from maskconv.data.transforms import Transforms
-from maskconv.data.workers import start_workers
 from maskconv.utils.calling import kept_random_state
 from maskconv.utils.errors import UserError
 

@@ -19,7 +19,7 @@ from torchvision.datasets.utils import check_integrity, download_url
 
 from maskconv.data.cache import cache_folder, sole_writer
 from maskconv.data.dataset import Dataset, Split, make_dataset
-from maskconv.data.folders import child
+from maskconv.data.sources.folders import child
 from maskconv.utils.errors import UserError, first_line
 
 log = logging.getLogger(__name__)

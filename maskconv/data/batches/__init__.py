@@ -14,13 +14,13 @@ from torch import Tensor
 
 from maskconv.config.bounds import require
 from maskconv.config.schema import Config
+from maskconv.data.batches.feed import Job, Reader, default_workers, feed
+from maskconv.data.batches.mixing import mix
+from maskconv.data.batches.transforms import Transforms
 from maskconv.data.dataset import Dataset, Split, Stream
-from maskconv.data.feed import Job, Reader, default_workers, feed
-from maskconv.data.mixing import mix
 from maskconv.data.preprocessing import Preprocessing
 from maskconv.data.seeds import derive_seed
-from maskconv.data.source import Tensors
-from maskconv.data.transforms import Transforms
+from maskconv.data.sources.base import Tensors
 from maskconv.machine.hardware import Hardware
 from maskconv.machine.world import World
 from maskconv.utils.errors import UserError

@@ -14,11 +14,11 @@ from tqdm import tqdm
 
 from maskconv.config.names import check_call, resolve_callable
 from maskconv.data.dataset import Dataset, Split, Stream, balanced_sample, make_dataset, refined
-from maskconv.data.decoding import decode, streamed, streams
-from maskconv.data.images import Picture
-from maskconv.data.scales import Scale, find_scale
+from maskconv.data.decoding.images import Picture
+from maskconv.data.decoding.splits import decode, streamed, streams
 from maskconv.data.seeds import peek, seed_all
-from maskconv.data.source import Source
+from maskconv.data.sources.base import Source
+from maskconv.data.sources.scales import Scale, find_scale
 from maskconv.data.user_code import as_picture, running
 from maskconv.utils.calling import kept_random_state
 from maskconv.utils.errors import UserError

@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from maskconv.data.dataset import Dataset, Split, Stream, make_dataset, refined
-from maskconv.data.images import check_depths, depth, square
+from maskconv.data.decoding.images import check_depths, depth, square
 from maskconv.data.seeds import seed_all
 from maskconv.utils.calling import kept_random_state
 from maskconv.utils.errors import UserError

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from maskconv.data.images import Picture, read_image
+from maskconv.data.decoding.images import Picture, read_image
 from maskconv.utils.errors import UserError
 
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from maskconv.data.cache import cache_folder, signature_of, sole_writer
-from maskconv.data.folders import TEST_FOLDERS
-from maskconv.data.images import Picture, read_image
-from maskconv.data.source import Labelled, Listing, Source
+from maskconv.data.decoding.images import Picture, read_image
+from maskconv.data.sources.base import Labelled, Listing, Source
+from maskconv.data.sources.folders import TEST_FOLDERS
 from maskconv.utils.errors import UserError, first_line
 from maskconv.utils.files import atomic_path
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from maskconv.data.cifar import Cifar, checked_split
 from maskconv.data.dataset import Dataset, Split, make_dataset
+from maskconv.data.sources.cifar import Cifar, checked_split
 from maskconv.utils.errors import UserError, first_line
 
 # Names are part of the fingerprint, and Hugging Face's differ from the archives': it has "cra" for "crab".

@@ -3,11 +3,11 @@
 import logging
 from pathlib import Path
 
-from maskconv.data import folders, shards, table
 from maskconv.data.cache import cached
 from maskconv.data.dataset import Dataset, Stream, balanced_sample, hold_out, make_dataset
-from maskconv.data.decoding import decode, streamed, streams
-from maskconv.data.source import Listing
+from maskconv.data.decoding.splits import decode, streamed, streams
+from maskconv.data.sources import folders, parquet, table
+from maskconv.data.sources.base import Listing
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +20,9 @@ def list_images(path: Path, training: bool = True) -> Listing | None:
     """For `training`, a split's file brings the other splits beside it, and two classes are needed."""
     if path.is_file():
         if path.suffix.lower() == ".parquet":
-            beside = shards.find_shards(path.parent) if training else {}
+            beside = parquet.find_shards(path.parent) if training else {}
             is_split = len(beside) > 1 and path not in beside.get("", ())
-            return shards.list_shards(beside if is_split else {"train": [path]}, training)
+            return parquet.list_shards(beside if is_split else {"train": [path]}, training)
         if path.suffix.lower() not in (".csv", ".tsv"):
             return None
         if not training:
@@ -34,8 +34,8 @@ def list_images(path: Path, training: bool = True) -> Listing | None:
         return folders.scan(train, folders.test_folder(path))
     if tables := table.named_tables(path):
         return table.list_tables(path, tables, training)
-    if splits := shards.find_shards(path, training):
-        return shards.list_shards(splits, training)
+    if splits := parquet.find_shards(path, training):
+        return parquet.list_shards(splits, training)
     subfolders = folders.class_folders(path)
     has_classes = "images" not in subfolders and sum(not folders.SPLIT_LIKE.search(key) for key in subfolders) > 1
     if not has_classes and (only := table.only_table(path)):

@@ -1,0 +1,1 @@
+"""From a file to pixels: one image, and then all of a split."""
