@@ -286,24 +286,21 @@ def test_lightning_trains_with_step_hooks_and_reloads_the_masks(input, tmp_path)
     assert torch.equal(loaded.net[0].weight != start.net[0].weight, start.net[0].mask)
 
 
-@pytest.mark.parametrize("transform", [None, maskconv.BinaryConnect(), maskconv.Quantize(3)])
 @pytest.mark.parametrize("linear", [False, True])
-def test_folding_a_batch_norm(linear, transform, input):
+def test_folding_a_batch_norm(linear, input):
     layers = (nn.Linear(50, 4), nn.BatchNorm1d(4)) if linear else (nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4))
-    model, _ = prune_beside_stock(nn.Sequential(*layers), linear=True, weight_transform=transform)
+    model, _ = prune_beside_stock(nn.Sequential(*layers), linear=True)
     input = input.flatten(1) if linear else input
     model(input)
     folded = (nn.utils.fuse_linear_bn_eval if linear else nn.utils.fuse_conv_bn_eval)(*model.eval())
-    assert model[0].weight_transform is transform
     assert_close(folded(input), model(input))
 
 
-def test_folding_into_another_kind_of_convolution_is_refused():
-    norm = nn.BatchNorm2d(4).eval()
-    with pytest.raises(ValueError, match="QuadraticConv2d"):
-        nn.utils.fuse_conv_bn_eval(maskconv.QuadraticConv2d(2, 4, 3).eval(), norm)
-    with pytest.raises(ValueError, match="restore"):
-        nn.utils.fuse_conv_bn_eval(maskconv.convert(nn.Conv2d(2, 4, 3), conv=F.conv2d).eval(), norm)
+@pytest.mark.parametrize("options", [None, {"conv": F.conv2d}, {"weight_transform": maskconv.BinaryConnect()}])
+def test_folding_into_another_kind_of_convolution_is_refused(options):
+    layer = maskconv.QuadraticConv2d(2, 4, 3) if options is None else maskconv.convert(nn.Conv2d(2, 4, 3), **options)
+    with pytest.raises(ValueError, match="cannot be folded"):
+        nn.utils.fuse_conv_bn_eval(layer.eval(), nn.BatchNorm2d(4).eval())
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -324,49 +321,31 @@ quietly = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::User
 
 
 @quietly
-def test_fuse_modules_points_to_restore_or_fuses_what_was_excluded(input):
-    for fuse, mode in ((quantization.fuse_modules, False), (quantization.fuse_modules_qat, True)):
-        with pytest.raises(ValueError, match="restore"):
-            fuse(maskconv.prune(quantisable(), 0.5).train(mode), ["1", "2", "3"])
-        model = maskconv.prune(quantisable(), 0.5, exclude="1").train(mode)
-        fused = fuse(model, ["1", "2", "3"])
-        assert isinstance(fused[2], nn.Identity)
-        assert_close(fused(input), model(input))
-
-
-@quietly
 @pytest.mark.parametrize("training", [False, True])
-def test_quantising_equals_stock_and_keeps_the_zeros(training, input):
-    model, stock = prune_beside_stock(quantisable(), linear=True)
-    masks, engine, results = maskconv.get_masks(model), torch.backends.quantized.engine, []
-    for each in (model, stock):
-        each.qconfig = (quantization.get_default_qat_qconfig if training else quantization.get_default_qconfig)(engine)
-        prepared = (quantization.prepare_qat if training else quantization.prepare)(each.train(training))
-        optimizer = torch.optim.AdamW(prepared.parameters(), 0.01)
-        for name, mask in masks.items() if each is stock else ():
-            prepared.get_submodule(name).weight.register_hook(mask.mul)
-        for _ in range(3):
-            prepared(input).square().sum().backward()
-            if training:
-                optimizer.step()
-        results.append(quantization.convert(prepared.eval()))
-    assert torch.equal(results[0](input), results[1](input))
+def test_quantising_points_to_restore_and_then_keeps_the_zeros(training, input):
+    model, engine = maskconv.prune(quantisable(), 0.5, linear=True).train(training), torch.backends.quantized.engine
+    masks, prepare = maskconv.get_masks(model), quantization.prepare_qat if training else quantization.prepare
+    model.qconfig = (quantization.get_default_qat_qconfig if training else quantization.get_default_qconfig)(engine)
+    with pytest.raises(TypeError, match="restore"):
+        prepare(model)
+    prepared = prepare(maskconv.restore(model))
     for name, mask in masks.items():
-        integers = results[0].get_submodule(name).weight().int_repr()
+        prepared.get_submodule(name).weight.register_hook(mask.mul)
+    prepared(input).square().sum().backward()
+    torch.optim.AdamW(prepared.parameters(), 0.01).step()
+    quantised = quantization.convert(prepared.eval())
+    for name, mask in masks.items():
+        integers = quantised.get_submodule(name).weight().int_repr()
         assert integers[mask].any()
         assert not integers[~mask].any()
 
 
 @quietly
-@pytest.mark.parametrize(
-    "which", [None, {nn.Linear}, {"2"}, {nn.Linear: quantization.default_dynamic_qconfig, "2": None}]
-)
-def test_dynamic_quantising_equals_stock(which):
-    model, stock = prune_beside_stock(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4)), linear=True)
-    ours, theirs = (quantization.quantize_dynamic(each, which) for each in (model, stock))
-    assert [type(layer) for layer in maskconv.restore(ours)] == [type(layer) for layer in theirs]
-    assert torch.equal(ours(x := torch.randn(3, 8)), theirs(x))
-    assert not hasattr(model[0], "qconfig")
+@pytest.mark.parametrize("which", [None, {nn.Linear}])
+def test_dynamic_quantising_takes_stock_layers_beside_masked_ones_and_passes_over_none(which):
+    with pytest.raises(TypeError, match="restore"):
+        quantization.quantize_dynamic(maskconv.prune(network(), 0.5, linear=True), which)
+    assert not isinstance(quantization.quantize_dynamic(maskconv.prune(network(), 0.5), which)[-1], nn.Linear)
 
 
 @quietly

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from maskconv.conv.stored import stored_tensor
 from maskconv.utils.private import _ConvTransposeNd
 from maskconv.utils.stored_names import PRUNE_MASK
+from maskconv.utils.text import name_of
 
 ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups", "mask")
 SETTINGS = ("stride", "padding", "dilation", "groups", "padding_mode")
@@ -34,13 +35,6 @@ def adapt(target: Any, dims: int, unsupported: Collection[str] = ()) -> "ConvFun
     if not callable(target):
         raise TypeError(f"Expected a function or a layer class as the convolution, not {type(target).__name__}.")
     return ConvFunction(target, dims, unsupported)
-
-
-def name_of(target: Any) -> str:
-    if isinstance(target, functools.partial):
-        return name_of(target.func)
-    owner = getattr(target, "__self__", None)
-    return getattr(owner if isinstance(owner, type) else target, "__name__", type(target).__name__)
 
 
 def dims_of(target: Any) -> int | None:

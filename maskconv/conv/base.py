@@ -1,6 +1,6 @@
 """What all masked layers share: the mask and its life in checkpoints, copies and tied weights."""
 
-import sys
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -9,18 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from maskconv.conv.function import GradientRule, WeightTransform, effective_weight, rewrite_gradient
-from maskconv.conv.mask import apply_mask, as_mask
-from maskconv.conv.reading import Reader, WeightInUse, guard_gradient, reader_at
+from maskconv.conv.guard import guard, guarded_by
+from maskconv.conv.mask import as_mask
+from maskconv.conv.readers import own_use
 from maskconv.kernels import check_kernel, last_kernel
-from maskconv.utils.private import is_eager
+from maskconv.kernels.dense import zero_in_place
+from maskconv.utils.text import name_of
 
 # The layers that take each mask that a layer is given. They are kept outside it, so that no copy inherits them.
 FOLLOWERS: "WeakKeyDictionary[MaskedLayer, WeakSet[MaskedLayer]]" = WeakKeyDictionary()
 
 
 class MaskedLayer(nn.Module):
-    """Mixin for a layer whose `weight` is used through `mask`, a bool buffer of the weight's shape or None."""
+    """Mixin for a layer whose `weight` is used through `mask`, a bool buffer of the weight's shape or None.
 
+    `weight` is an ordinary Parameter. Its pruned entries are set to zero with each new mask, checkpoint, optimizer step
+    and call of `train` or `eval`, and its gradient is zero there, so code that reads it obeys the mask too.
+    """
+
+    weight: Tensor
     mask: Tensor | None
     gradient_rule: GradientRule | None = None
     weight_transform: WeightTransform | None = None
@@ -28,13 +35,6 @@ class MaskedLayer(nn.Module):
     own_conv: Any = None  # the `conv` that `convert` was given
     # Every layer that shares this one's weight, itself included. A tuple hides them from `nn.Module`.
     _tied: tuple["MaskedLayer", ...] = ()
-    _has_own_code = False  # whether a class from elsewhere has a say in the forward pass
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        ours = [each for each in cls.__mro__ if each.__module__.startswith(("maskconv.conv.", "torch.nn.modules."))]
-        others = set(cls.__mro__) - set(ours)
-        cls._has_own_code = any(vars(each).keys() & {"forward", "_conv_forward", "weight"} for each in others)
 
     def __init__(
         self,
@@ -52,64 +52,8 @@ class MaskedLayer(nn.Module):
         self.kernel = check_kernel(kernel)
         self.set_mask(mask)
 
-    @property
-    def weight(self) -> Tensor:
-        """The Parameter. While a model computes, the weight under its mask, so that a parent may read it."""
-        stored = self._stored_weight()
-        if "mask" not in self._buffers:  # still under construction
-            return stored
-        if torch.compiler.is_dynamo_compiling():
-            used = self._weight_in_use(stored)
-            return stored if used is stored else WeightInUse.of(self, used, used, stored)
-        reader = reader_at(sys._getframe(1))
-        if reader is Reader.FOLDING:
-            self._prepare_for_folding()
-        if reader in (Reader.FOLDING, Reader.LIBRARY):
-            return stored
-        # A guard would hide the faults of the user's own convolution.
-        can_guard = isinstance(stored, nn.Parameter) and is_eager(stored) and self.own_conv is None
-        if reader is not Reader.OTHER and (used := self._weight_in_use(stored)) is not stored:
-            # A method may want the Parameter for other ends, and gets it if that comes to the same.
-            is_same = reader is Reader.METHOD and can_guard and self.gradient_rule is None and used.equal(stored)
-            if not is_same:
-                return WeightInUse.of(self, used, used, stored) if is_eager(stored) else used
-        if can_guard and self.mask is not None:
-            guard_gradient(self, stored)
-        return stored
-
-    @weight.setter
-    def weight(self, value: Tensor) -> None:
-        vars(self)["weight"] = value  # one that is no Parameter, as under `torch.nn.utils.prune` or `DataParallel`
-
-    @weight.deleter
-    def weight(self) -> None:
-        del vars(self)["weight"]
-
-    def _stored_weight(self) -> Any:
-        if "weight" not in self._parameters and "weight" in self.__dict__:
-            return self.__dict__["weight"]
-        return super().__getattr__("weight")
-
-    def _weight_in_use(self, stored: Tensor) -> Tensor:
-        # A subclass hands this on to our forward pass, which must be the only one to apply a rule or a transform.
-        return apply_mask(stored, self.mask) if self._has_own_code else weight_for_autograd(self, stored)
-
-    @property
-    def _weight_to_mask(self) -> Tensor:
-        """What our own forward pass starts from. A parametrization replaces the property `weight`."""
-        return self._stored_weight() if type(self).weight is MaskedLayer.weight else self.weight
-
-    def _prepare_for_folding(self) -> None:
-        """Torch is about to scale the weight of its copy of this layer, which a transform would undo."""
-        weight = self._stored_weight().detach()
-        weight.copy_(effective_weight(weight, self.mask, self.weight_transform))
-        self.weight_transform = None
-
-    def __prepare_scriptable__(self) -> None:
-        raise TypeError(f"TorchScript cannot compile a {type(self).__name__}. Call maskconv.restore(model) first.")
-
     def set_mask(self, mask: Tensor | None) -> None:
-        """Use a copy of `mask` from now on, or no mask. The stored weights stay as they are."""
+        """Use a copy of `mask` from now on, or no mask. The weights that it prunes become zero."""
         for layer in (self, *FOLLOWERS.get(self, ())):
             layer._store_mask(mask)
 
@@ -119,8 +63,66 @@ class MaskedLayer(nn.Module):
             # A mask made in inference mode could not be saved for a later backward pass.
             with torch.inference_mode(False):
                 mask = torch.empty_like(self.weight, dtype=torch.bool).copy_(checked)
+        self._refuse_second_mask(self._parameters.get("weight"), mask)
         for layer in self._tied or (self,):
             layer._buffers["mask"] = mask
+        self._enforce_mask()
+
+    def _refuse_second_mask(self, weight: Any, mask: Tensor | None) -> None:
+        other: Any = guarded_by(weight)
+        if mask is not None and other not in (None, self, *self._tied) and not torch.equal(mask, other.mask):
+            raise ValueError(
+                f"{self} shares its weight with a layer that has another mask, and each would zero the other's live "
+                "weights. Give each a weight of its own, or call maskconv.convert(model), which gives both one mask."
+            )
+
+    def _enforce_mask(self) -> None:
+        self._zero_pruned(counts_as_write=True)
+        guard(self)
+
+    def _zero_pruned(self, counts_as_write: bool = False) -> None:
+        """Autograd need not hear of it under the same mask: a backward pass that is still to come sees no change."""
+        weight, mask = self._parameters.get("weight"), self._buffers.get("mask")
+        if (
+            type(weight) is nn.Parameter
+            and mask is not None
+            and (mask.shape, mask.device) == (weight.shape, weight.device)
+        ):
+            with torch.inference_mode(weight.is_inference()):
+                zero_in_place(weight.detach() if counts_as_write else weight.data, mask)
+
+    def train(self, mode: bool = True) -> Any:
+        if not torch.compiler.is_compiling():
+            self._zero_pruned()  # after an initialiser or an average has written there
+        return super().train(mode)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight":
+            self._refuse_second_mask(param, self._buffers.get("mask"))
+        super().register_parameter(name, param)
+        if name == "weight":
+            self._enforce_mask()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch.ao.quantization looks layers up by their exact class, and would pass over this one in silence.
+        if name == "qconfig" and (value is not None or isinstance(self, nn.Linear)):
+            raise TypeError(f"torch cannot quantise a {type(self).__name__}. Call maskconv.restore(model) first.")
+        if name == "weight" and isinstance(value, nn.Parameter) and not self.training and self._is_unfoldable():
+            raise ValueError(
+                f"{self} does not compute with its weight alone, so a batch norm cannot be folded into it. Call "
+                "maskconv.restore(model) first. To give it a new weight for another reason, do so in training mode."
+            )
+        super().__setattr__(name, value)
+
+    def _is_unfoldable(self) -> bool:
+        return bool(self._computes_with())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._enforce_mask()
+
+    def __prepare_scriptable__(self) -> None:
+        raise TypeError(f"TorchScript cannot compile a {type(self).__name__}. Call maskconv.restore(model) first.")
 
     @property
     def sparsity(self) -> float:
@@ -149,11 +151,31 @@ class MaskedLayer(nn.Module):
         super()._apply(fn, recurse)
         if self.mask is not None:
             self.mask = self.mask.bool()  # `Module.type` casts every buffer
+        guard(self)
         return self
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _computes_with(self) -> list[str]:
+        """The arguments of `convert` without which the weights would give other outputs."""
+        functions = {"weight_transform": self.weight_transform, "conv": self.own_conv}
+        return [
+            f"{name}={each if dataclasses.is_dataclass(each) and not isinstance(each, type) else name_of(each)}"
+            for name, each in functions.items()
+            if each is not None
+        ]
+
+    def _marker_keys(self, prefix: str) -> list[str]:
+        """Keys that a layer which computes otherwise does not expect, so that a strict load says what is missing."""
+        return [f"{prefix}needs {argument.replace('.', '_')}" for argument in self._computes_with()]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({key: torch.tensor(1, device=self.weight.device) for key in self._marker_keys(prefix)})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
         """Take the checkpoint's mask if it has one, and keep the present one if not."""
         *_, missing_keys, _, error_msgs = args
+        for key in self._marker_keys(prefix):
+            state_dict.pop(key, None)
         key = prefix + "mask"
         if key in state_dict:
             try:
@@ -163,7 +185,14 @@ class MaskedLayer(nn.Module):
                 del state_dict[key]
             else:
                 state_dict[key] = state_dict[key].bool().expand_as(self.weight).clone()
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        if metadata.get("assign_to_params_buffers") and self.mask is not None and prefix + "weight" in state_dict:
+            state_dict[prefix + "weight"] = state_dict[prefix + "weight"].detach().clone()  # the caller's stays whole
+        training, self.training = self.training, True  # `assign=True` gives a new weight, and folds nothing
+        try:
+            super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+        finally:
+            self.training = training
+        self._enforce_mask()
         if key in missing_keys:
             missing_keys.remove(key)
 
@@ -177,6 +206,7 @@ def masked_layers(model: nn.Module) -> dict[str, MaskedLayer]:
     return dict(by_weight.values())
 
 
+@own_use
 def weight_for_autograd(layer: MaskedLayer, weight: Tensor) -> Tensor:
     """`weight` under the layer's mask, transform and gradient rule, for operations other than our convolution."""
     if layer.gradient_rule is None:

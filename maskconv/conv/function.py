@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from torch.jit import is_tracing
 
 from maskconv import kernels
+from maskconv.conv.guard import mark_as_masked
 from maskconv.conv.mask import apply_mask
 from maskconv.kernels import Geometry, Gradients, Needed, Plan, dense
 from maskconv.utils.private import has_tangents, is_eager, is_exporting, is_transformed
@@ -115,7 +116,10 @@ def _planned_backward(
     grad_input, grad_weight, grad_bias = gradients
     if for_rule:
         grad_weight = _dense_backward(grad_output, input, weight, mask, settings, (False, True, False))[1]
-    return grad_input, None if grad_weight is None else grad_weight.to(weight.dtype), grad_bias
+    if grad_weight is not None and mask is not None:
+        grad_weight = grad_weight.to(weight.dtype)
+        mark_as_masked(grad_weight, mask)
+    return grad_input, grad_weight, grad_bias
 
 
 class MaskedConvolutionWithJvp(MaskedConvolution):
@@ -150,9 +154,8 @@ class LeanMaskedConvolution(torch.autograd.Function):
     def forward(
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, settings: Settings
     ) -> Tensor:
-        dtype = input.dtype
-        is_cast = weight.dtype is not dtype
-        used = weight.type(dtype) if is_cast else weight
+        is_cast = weight.dtype is not input.dtype
+        used = weight.type_as(input) if is_cast else weight
         if mask is not None:
             ctx.zero_pruned = zero_pruned = dense.quickest_zeroing(weight)
             used = zero_pruned(used, mask)
@@ -174,7 +177,8 @@ class LeanMaskedConvolution(torch.autograd.Function):
             grad_output, input, used, bias_shape, *ctx.settings.geometry, needed
         )
         if for_weight and mask is not None:
-            grad_weight = ctx.zero_pruned(grad_weight, mask)
+            grad_weight = ctx.zero_pruned(grad_weight, mask).type_as(weight)  # autograd's cast would lose the mark
+            mark_as_masked(grad_weight, mask)
         # Autograd casts each to its tensor's dtype, and drops one that it did not ask for, unless there is no tensor.
         return grad_input, grad_weight, grad_bias if for_bias else None, None, None
 

@@ -43,9 +43,7 @@ def convolve(
         input = input.unsqueeze(0)
     if kernel != "auto":
         check_kernel(kernel)
-    if mask is None:
-        kernel = "dense"
-    elif not (
+    if mask is not None and not (
         type(mask) is Tensor and mask.dtype is torch.bool and mask.shape == shape and mask.device == weight.device
     ):
         mask = _with_its_plans(as_mask(mask, shape, f"masked_conv{dims}d").to(weight.device), mask)
@@ -82,11 +80,6 @@ def _with_its_plans(converted: Tensor, given: Tensor) -> Tensor:
     if earlier is None or earlier.is_inference() or not torch.equal(earlier, converted):
         _bool_masks[given] = converted
     return _bool_masks[given]
-
-
-def _for_a_function(kernel: str, weight: Tensor) -> str:
-    """A function may get a new mask on every call, and off the CPU each plan has to wait for the device."""
-    return "dense" if kernel == "auto" and not weight.is_cpu else kernel
 
 
 def _check_tensors(dims: int, input: Tensor, weight: Tensor) -> None:
@@ -173,7 +166,7 @@ def _masked_conv(
     weight_transform: WeightTransform | None = None,
     kernel: str = "auto",
 ) -> Tensor:
-    sizes, kernel = (stride, padding, dilation, groups), _for_a_function(kernel, weight)
+    sizes = stride, padding, dilation, groups
     return convolve(dims, input, weight, bias, *sizes, mask, None, gradient_rule, weight_transform, kernel)
 
 
@@ -193,7 +186,7 @@ def _masked_conv_transpose(
     weight_transform: WeightTransform | None = None,
     kernel: str = "auto",
 ) -> Tensor:
-    sizes, kernel = (stride, padding, dilation, groups), _for_a_function(kernel, weight)
+    sizes = stride, padding, dilation, groups
     return convolve(dims, input, weight, bias, *sizes, mask, output_padding, gradient_rule, weight_transform, kernel)
 
 

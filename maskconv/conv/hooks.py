@@ -13,8 +13,8 @@ from torch.utils.hooks import RemovableHandle
 
 from maskconv.conv.base import MaskedLayer, masked_layers
 from maskconv.conv.function import GradientRule, rewrite_gradient
-from maskconv.conv.reading import uncompiled
 from maskconv.conv.transforms import BinaryConnect
+from maskconv.utils.calling import uncompiled
 
 Hook = Callable[[], object]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

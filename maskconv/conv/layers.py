@@ -13,10 +13,13 @@ from torch.fx import Proxy
 
 from maskconv.conv.base import MaskedLayer, weight_for_autograd
 from maskconv.conv.functional import convolve
-from maskconv.conv.reading import without_proxy
+from maskconv.conv.readers import own_use
 from maskconv.utils.private import _ConvNd, _ConvTransposeNd
 
-torch.fx.wrap("convolve")  # a leaf for symbolic tracing, which cannot follow the checks of shapes
+_convolve_customised = own_use(convolve)
+# Leaves for symbolic tracing, which cannot follow the checks of shapes.
+torch.fx.wrap("convolve")
+torch.fx.wrap("_convolve_customised")
 
 
 def _refuse_quantising(input: Proxy) -> None:
@@ -29,30 +32,14 @@ def _refuse_quantising(input: Proxy) -> None:
 class _MaskedConvNd(MaskedLayer, _ConvNd):
     _is_replica = False  # `nn.DataParallel` sets it on its copies
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if cls._has_own_code and cls._conv_forward is _MaskedConvNd._conv_forward:
-            cls._conv_forward = _MaskedConvNd._conv_forward_for_own_code  # type: ignore[method-assign]
-
-    def _conv_forward_for_own_code(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return _MaskedConvNd._conv_forward(self, input, without_proxy(weight), *args, **kwargs)
-
-    def forward(self, input: Tensor) -> Tensor:
-        # `self.weight` is slow, and a subclass may give it another meaning.
-        parameters: dict[str, Any] = self._parameters
-        if type(self) in _PLAIN_CLASSES and "weight" in parameters and "bias" in parameters:
-            return self._conv_forward(input, parameters["weight"], parameters["bias"])
-        if self._has_own_code:
-            return super().forward(input)
-        return self._conv_forward(input, self._weight_to_mask, self.bias)
-
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None, output_padding: Any = None) -> Tensor:
         if isinstance(input, Proxy):
             _refuse_quantising(input)
         padding: Any = self.padding
         if self.padding_mode != "zeros":
             input, padding = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode), 0
-        return convolve(
+        rule, transform = self.gradient_rule, self.weight_transform
+        return (convolve if rule is None and transform is None else _convolve_customised)(
             len(self.kernel_size),
             input,
             weight,
@@ -63,11 +50,17 @@ class _MaskedConvNd(MaskedLayer, _ConvNd):
             self.groups,
             self._buffers["mask"],
             output_padding,
-            self.gradient_rule,
-            self.weight_transform,
+            rule,
+            transform,
             # `nn.DataParallel` copies the mask for every call, so no plan would last.
             "dense" if self._is_replica else self.kernel,
         )
+
+    def forward(self, input: Tensor) -> Tensor:
+        parameters: dict[str, Any] = self._parameters  # `self.weight` is slow
+        if type(self) in _PLAIN_CLASSES and "weight" in parameters and "bias" in parameters:
+            return self._conv_forward(input, parameters["weight"], parameters["bias"])
+        return super().forward(input)
 
 
 class MaskedConv1d(_MaskedConvNd, nn.Conv1d):
@@ -89,7 +82,7 @@ class _MaskedConvTransposeNd(_MaskedConvNd, _ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         sizes: Any = (self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation)
         output_padding = self._output_padding(input, output_size, *sizes)
-        return self._conv_forward(input, self._weight_to_mask, self.bias, output_padding)
+        return self._conv_forward(input, self.weight, self.bias, output_padding)
 
 
 class MaskedConvTranspose1d(_MaskedConvTransposeNd, nn.ConvTranspose1d):
@@ -110,4 +103,4 @@ class MaskedLinear(MaskedLayer, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy):
             _refuse_quantising(input)
-        return F.linear(input, weight_for_autograd(self, self._weight_to_mask), self.bias)
+        return F.linear(input, weight_for_autograd(self, self.weight), self.bias)

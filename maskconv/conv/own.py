@@ -10,14 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskconv.conv.adapter import MASKS, SETTINGS, ConvClass, ConvFunction, as_written, name_of
+from maskconv.conv.adapter import MASKS, SETTINGS, ConvClass, ConvFunction, as_written
 from maskconv.conv.base import weight_for_autograd
 from maskconv.conv.functional import autocast
 from maskconv.conv.layers import _MaskedConvNd
 from maskconv.conv.mask import apply_mask
 from maskconv.conv.stored import stored_tensor, tensor_at
 from maskconv.utils.calling import copy_model, kept_random_state
-from maskconv.utils.private import stamp
+from maskconv.utils.examples import relative_difference
+from maskconv.utils.text import name_of
 
 OWN_ATTRIBUTES = ("own_conv", "own_state", "_delegate")
 _lending = threading.RLock()
@@ -61,9 +62,6 @@ class OwnConvLayer(_MaskedConvNd):
         zeros = apply_mask(weight - weight.detach(), ~mask)
         return getattr(F, f"conv{input.dim() - 2}d")(input.detach(), zeros, **_settings(self, self._delegate.takes))
 
-    def _prepare_for_folding(self) -> None:
-        raise ValueError(f"Folding holds only for a plain convolution, not {self}. Call maskconv.restore(model) first.")
-
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, conv={name_of(self.own_conv)}"
 
@@ -84,6 +82,22 @@ def own_attributes(layer: Any, conv: Any, adapter: ConvFunction | ConvClass) -> 
         delegate = _LayerCall(adapter, layer)
         state = delegate.take_state()
     return {"own_conv": conv, "_delegate": delegate, "own_state": state}
+
+
+def is_plain_convolution(layer: Any) -> bool:
+    """Whether the layer, in evaluation mode, gives the same outputs without its own convolution, on random inputs."""
+    if layer.own_conv is None or layer.weight.is_meta:
+        return True
+    trial, weight = copy_model(layer).eval(), layer.weight
+    spans = [dilation * size for dilation, size in zip(layer.dilation, layer.kernel_size, strict=True)]
+    with kept_random_state(weight.device), torch.no_grad():
+        input = 3 * weight.new_empty(2, layer.in_channels, *(2 * span + 2 for span in spans)).normal_()
+        found = trial.forward(input.clone())
+        trial.own_conv = None
+        expected = trial.forward(input)
+    # A GPU may round the factors of a float32 convolution to 10 bits.
+    tolerance = max(1e-4 if weight.is_cpu else 5e-3, 8 * torch.finfo(weight.dtype).eps)
+    return relative_difference([found], [expected]) <= tolerance
 
 
 def _pads_first(layer: Any, takes: set[str]) -> bool:
@@ -134,7 +148,7 @@ class _LayerCall:
             for path, tensor in tensors.items()
             if tensor is not weight and tensor is not bias and path.rpartition(".")[2] not in MASKS
         }
-        self._swap(dict.fromkeys(self.weights, owner.weight))
+        self._swap(dict.fromkeys(self.weights, owner.weight.detach()))  # frees its own
 
     def take_state(self) -> nn.Module | None:
         """A module that holds the layer's tensors other than its weight, bias and mask."""
@@ -156,11 +170,9 @@ class _LayerCall:
                 return self.layer(input)
 
     def _follow_mask(self, owner: Any, mask: Tensor | None) -> None:
-        weight = owner._weight_to_mask
-        now = (weight.dtype, weight.device, mask is None or stamp(mask))
-        if now == self.stamp and (
-            mask is None or not mask.is_cpu or (self.given is not None and mask.equal(self.given))
-        ):
+        weight = owner.weight
+        now = weight.dtype, weight.device, mask is None
+        if now == self.stamp and (mask is None or (self.given is not None and mask.equal(self.given))):
             return
         with torch.inference_mode(False), torch.no_grad():
             given = torch.ones_like(weight, dtype=torch.bool) if mask is None else mask.clone()
@@ -169,8 +181,7 @@ class _LayerCall:
             # It gets a copy of the weight, whose pruned values it may zero.
             with self._lent(owner, dict.fromkeys(self.weights, nn.Parameter(weight.clone()))):
                 self.cls.give_mask(self.layer, given, weight.dtype)
-        # A stamp holds an address, which no other mask can have while this one is kept.
-        self.given, self.stamp = given if given.is_cpu else mask, now
+        self.given, self.stamp = given, now
 
     @contextmanager
     def _lent(self, owner: Any, tensors: dict[str, Any]) -> Iterator[None]:

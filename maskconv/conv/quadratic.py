@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskconv.conv.base import MaskedLayer, weight_for_autograd
+from maskconv.conv.guard import release
 from maskconv.conv.layers import MaskedConv2d
 from maskconv.conv.quadratic_form import quadratic_form, upper_triangular
 
@@ -51,6 +52,7 @@ class QuadraticConv2d(MaskedConv2d):
         if isinstance(conv, MaskedLayer):
             names += ["gradient_rule", "weight_transform", "kernel"]
         layer = cls(**{name: getattr(conv, name) for name in names}, device="meta", dtype=conv.weight.dtype)
+        release(conv.weight)  # the new layer's mask holds from now on
         layer.weight, layer.bias = conv.weight, conv.bias
         layer.quadratic.weight = nn.Parameter(conv.weight.new_zeros(layer.quadratic.weight.shape))
         if isinstance(conv, MaskedLayer):
@@ -65,12 +67,12 @@ class QuadraticConv2d(MaskedConv2d):
         patches = F.unfold(padded.to(linear.dtype), self.kernel_size, self.dilation, 0, self.stride)
         return linear + self.quadratic(patches).reshape_as(linear)
 
-    def _prepare_for_folding(self) -> None:
-        raise ValueError("A batch norm cannot be folded into a QuadraticConv2d, as torch would scale only its weight.")
+    def _is_unfoldable(self) -> bool:
+        return True
 
     def matrices(self) -> Tensor:
         """Each filter's upper triangular Q, as the forward pass uses it. Rows follow `weight[0].flatten()`."""
-        triangles = weight_for_autograd(self.quadratic, self.quadratic._weight_to_mask).flatten(1)
+        triangles = weight_for_autograd(self.quadratic, self.quadratic.weight).flatten(1)
         return upper_triangular(triangles, math.prod(self.weight.shape[1:]))
 
 
@@ -78,7 +80,7 @@ class PairConvolution(MaskedConv2d):
     """A 1×1 convolution over the products of each two entries of a patch. It takes the patches, as from `F.unfold`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return _convolve_pairs(input, weight_for_autograd(self, self._weight_to_mask), self.groups)
+        return _convolve_pairs(input, weight_for_autograd(self, self.weight), self.groups)
 
 
 @torch.fx.wrap

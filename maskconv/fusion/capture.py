@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from maskconv.fusion.layers import holds_convolutions
-from maskconv.fusion.view import View, compares_types, forward_reads
+from maskconv.fusion.view import View, compares_types
 from maskconv.fusion.watch import Attributes
 from maskconv.utils.calling import kept_random_state
 from maskconv.utils.errors import first_line
@@ -142,7 +142,7 @@ class Capture(fx.proxy.GraphAppendingTracer):
         self.attributes.watch(module)
         value = getattr(module, name)
         if isinstance(value, Tensor):
-            return self.apply(partial(forward_reads, module, name))
+            return self.apply(partial(getattr, module, name))
         if name == "_modules" or isinstance(value, nn.Module):
             return value
         if compares_types(getattr(value, "__code__", None)):

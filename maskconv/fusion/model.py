@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from maskconv.fusion import layers
 from maskconv.fusion.capture import is_switch
 from maskconv.fusion.program import Program
-from maskconv.fusion.view import View, forward_reads
+from maskconv.fusion.view import View
 from maskconv.kernels.buffers import Buffers
 from maskconv.utils.calling import call, tensors_in, unwrap
 from maskconv.utils.examples import Example, check_arguments, evaluating, map_floats
@@ -43,7 +43,7 @@ class Runner:
             return module(*args, **kwargs)
         return View(module, self).forward(*args, **kwargs)
 
-    read = staticmethod(forward_reads)
+    read = staticmethod(getattr)
     write = staticmethod(setattr)
 
 

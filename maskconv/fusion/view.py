@@ -21,11 +21,6 @@ class Host(Protocol):
     def write(self, module: nn.Module, name: str, value: Any) -> None: ...
 
 
-def forward_reads(module: nn.Module, name: str) -> Any:
-    """`getattr` for a `forward`. This function's name makes a masked layer give its weight under the mask."""
-    return getattr(module, name)
-
-
 @functools.lru_cache(maxsize=1024)
 def compares_types(code: CodeType | None) -> bool:
     """Whether a line is like `type(x) is tuple`. Unlike `isinstance`, `type` sees through every stand-in."""
@@ -59,7 +54,7 @@ class View:
 
     def __getattr__(self, name: str) -> Any:
         module, host = self._viewed, self._host
-        if name != "weight" and isinstance(found := getattr(type(module), name, None), property):
+        if isinstance(found := getattr(type(module), name, None), property):
             return found.__get__(self)
         if name == "_modules":  # which containers iterate over
             return {key: each if each is None else View(each, host) for key, each in host.read(module, name).items()}

@@ -181,7 +181,7 @@ def _cost(call: Call) -> float:
         "compact weight": live + mask.size / 16,
         "compact call": 1,
     }
-    return costs.nanoseconds(work, call.input)
+    return costs.nanoseconds(work)
 
 
 KERNEL = Kernel(lambda input: True, _cost, CompactPlan)

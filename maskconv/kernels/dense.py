@@ -45,6 +45,13 @@ def zero_pruned(values: Tensor, mask: Tensor) -> Tensor:
     return torch.empty_like(bits).copy_(mask.view(torch.uint8)).mul_(bits).view(values.dtype)
 
 
+def zero_in_place(values: Tensor, mask: Tensor) -> None:
+    if _only_values_matter(values, mask):
+        values.view(_BITS[values.dtype]).mul_(mask.view(torch.uint8))
+    else:
+        values.masked_fill_(~mask, 0)
+
+
 def quickest_zeroing(like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
     """`zero_pruned` for eager tensors `like` this one, without the launch in which `where` makes its zero."""
     if like.is_cuda:
@@ -88,4 +95,4 @@ def work(call: Call) -> Work:
     }
 
 
-KERNEL = Kernel(lambda input: True, lambda call: nanoseconds(work(call), call.input) * _MARGIN, lambda call: None)
+KERNEL = Kernel(lambda input: True, lambda call: nanoseconds(work(call)) * _MARGIN, lambda call: None)

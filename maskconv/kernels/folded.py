@@ -113,4 +113,4 @@ def _sparse_is_faster(call: Call, work: Pass) -> bool:
     ours, theirs = sparse.count_work(call, [work], True), dense.work(call)
     ours |= {"sparse product": ours["sparse product"] * 2 / 3, "sparse weight": 0}
     theirs = {item: count / 3 for item, count in theirs.items()} | {"dense weight": 0, "packed call": 1}
-    return costs.nanoseconds(ours, call.input) < costs.nanoseconds(theirs, call.input)
+    return costs.nanoseconds(ours) < costs.nanoseconds(theirs)

@@ -15,8 +15,7 @@ from torch import Tensor
 from maskconv.kernels import compact, costs, dense, sparse
 from maskconv.kernels.geometry import Geometry, Shape
 from maskconv.kernels.interface import Call, Kernel, Plan
-from maskconv.utils.private import is_eager, stamp
-from maskconv.utils.transfer import move_together
+from maskconv.utils.private import is_eager
 
 REGISTRY: dict[str, Kernel] = {"dense": dense.KERNEL, "compact": compact.KERNEL, "sparse": sparse.KERNEL}
 
@@ -29,7 +28,6 @@ class _Plans:
     def __init__(self, mask: Tensor, on_host: Tensor) -> None:
         key, registry = id(mask), _plans
         self.mask = weakref.ref(mask, lambda _: registry.pop(key, None))
-        self.stamp = stamp(mask)
         host = on_host.numpy()
         self._bytes = bytearray(host.ravel("K"))
         self._layout = mask.device, on_host.shape, on_host.stride()
@@ -47,8 +45,6 @@ class _Plans:
     def get(self, input: Tensor, weight: Tensor, geometry: Geometry, kernel: str) -> Plan | None:
         key = input.shape, input.stride(), input.dtype, weight.shape, geometry, kernel, torch.get_num_threads()
         if key not in self._by_call:
-            if _is_capturing(input):
-                return None
             call = Call(input, np.broadcast_to(self._values, weight.shape), geometry, self._kept)
             with torch.inference_mode(False):
                 self._by_call[key] = _choose(call, kernel)
@@ -78,31 +74,17 @@ def plan(
 ) -> Plan | None:
     """The plan for this call, or None for the dense kernel. `mask` is bool and broadcasts to the weight."""
     plans, chosen = _plans.get(id(mask)), None
-    is_dense = kernel == "dense" or (kernel == "auto" and costs.is_small(input, weight))
+    # A write through `.data` leaves no trace, so each call compares the mask with its plan's. That is quick on a CPU,
+    # but would wait for a GPU, where "auto" is therefore dense.
+    is_dense = kernel == "dense" or (kernel == "auto" and (not input.is_cpu or costs.is_small(input, weight)))
     if not is_dense and _may_skip_work(input, weight, bias, mask) and _is_valid(input, weight, bias, geometry):
-        # On a CPU, comparing costs little and also notices writes through `.data` or NumPy, which leave no stamp.
-        if plans is None or mask.is_cpu or plans.stamp != stamp(mask):
-            plans = None if _is_capturing(input) else _read(mask)  # reading would break the capture
-        chosen = None if plans is None else plans.get(input, weight, geometry, kernel)
+        on_host = mask.cpu()
+        if plans is None or not plans.describes(mask, on_host):
+            plans = _plans[id(mask)] = _Plans(mask, on_host)
+        chosen = plans.get(input, weight, geometry, kernel)
     if plans is not None:
         plans.last_kernel = "dense" if chosen is None else chosen.name
     return chosen
-
-
-def _read(mask: Tensor) -> _Plans:
-    """The plans for `mask` as it is now. The device's other changed masks come along, as a schedule changes all."""
-    masks = [mask]
-    if not mask.is_cpu:
-        for plans in list(_plans.values()):
-            other = plans.mask()
-            if other is not None and other is not mask and other.device == mask.device and plans.stamp != stamp(other):
-                masks.append(other)
-    for each, on_host in zip(masks, move_together(masks, "cpu"), strict=True):
-        if id(each) in _plans and _plans[id(each)].describes(each, on_host):
-            _plans[id(each)].stamp = stamp(each)
-        else:
-            _plans[id(each)] = _Plans(each, on_host)
-    return _plans[id(mask)]
 
 
 def last_kernel(mask: Tensor | None) -> str:
@@ -118,7 +100,7 @@ def _may_skip_work(input: Tensor, weight: Tensor, bias: Tensor | None, mask: Ten
         and input.numel() > 0
         and 0 < weight.numel() < 2**31
         and input.device == weight.device == mask.device
-        and (mask.is_cpu or not mask.is_inference())  # it has no version by which to notice a change
+        and not (input.is_cuda and torch.cuda.is_current_stream_capturing())  # reading the mask would break that
     )
 
 
@@ -132,7 +114,3 @@ def _is_valid(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geom
 @functools.lru_cache(maxsize=1024)
 def _output_channels(geometry: Geometry, input_shape: Shape, weight_shape: Shape) -> int | None:
     return geometry.output_shape(input_shape, weight_shape)[1] if geometry.fits(input_shape, weight_shape) else None
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -194,7 +194,7 @@ def _cost(call: Call) -> float:
         return math.inf
     both = passes(tuple(input.shape), mask.shape, geometry)
     total = count_work(call, both, is_channels_last(input)) | {"sparse call": 1.0}
-    return costs.nanoseconds(total, input, shares=min(tile_count(work) * _chunks(work) for work in both))
+    return costs.nanoseconds(total, shares=min(tile_count(work) * _chunks(work) for work in both))
 
 
 def count_work(call: Call, passes: Iterable[Pass], channels_last: bool) -> costs.Work:

@@ -27,12 +27,8 @@ def set_masks(model: nn.Module, masks: Mapping[str, Tensor | None]) -> None:
     """
     for layer, mask in _check_masks(model, masks).items():
         layer.set_mask(mask)
-        if layer.mask is not None:
-            pruned = ~layer.mask
-            with torch.no_grad():
-                layer.weight.masked_fill_(pruned, 0)
-                if layer.weight.grad is not None:
-                    layer.weight.grad.masked_fill_(pruned, 0)
+        if layer.mask is not None and layer.weight.is_leaf and layer.weight.grad is not None:
+            layer.weight.grad.detach().masked_fill_(~layer.mask, 0)
 
 
 def _check_masks(model: nn.Module, masks: Mapping[str, Tensor | None]) -> dict[MaskedLayer, Tensor | None]:

@@ -3,7 +3,6 @@
 from maskconv.surgery.compact import load_compact, save_compact
 from maskconv.surgery.convert import convert, restore
 from maskconv.surgery.prune import prune
-from maskconv.surgery.quantization import register_for_quantization
 from maskconv.surgery.shrink import NothingToShrink, load_shrunk, shrink
 from maskconv.surgery.summary import LayerSummary, Summary, summary
 
@@ -20,5 +19,3 @@ __all__ = [
     "shrink",
     "summary",
 ]
-
-register_for_quantization()

@@ -1,13 +1,16 @@
 """The masked class that stands in for each stock class, or for a subclass of one."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from maskconv import conv
 from maskconv.conv import MaskedLayer
+from maskconv.conv.mask import apply_mask
 from maskconv.conv.own import OwnConvLayer
+from maskconv.utils.private import is_eager
 
 MASKED_CLASSES: dict[type[nn.Module], type[MaskedLayer]] = {
     nn.Conv1d: conv.MaskedConv1d,
@@ -42,10 +45,33 @@ def masked_class(stock: type[nn.Module]) -> type[MaskedLayer]:
         return _new_masked_layer, (stock,), self.__getstate__()
 
     members: dict[str, Any] = {"__reduce_ex__": reduce, "__module__": __name__}
+    if has_own_forward(stock):
+        members["forward"] = _under_the_mask(stock.forward)
     base = next(MASKED_CLASSES[parent] for parent in stock.__mro__ if parent in MASKED_CLASSES)
     masked = type(f"Masked{stock.__name__}", (stock, base), members)
     _STOCK_CLASSES[masked] = stock
     return masked
+
+
+def _under_the_mask(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A subclass computes with `self.weight`, past the Function, so that has to be zero where it is pruned."""
+
+    @functools.wraps(forward)
+    def wrapper(self: MaskedLayer, *args: Any, **kwargs: Any) -> Any:
+        parameters: dict[str, Any] = self._parameters
+        weight = parameters.get("weight")
+        if weight is None or isinstance(weight, nn.Parameter):
+            if is_eager():
+                self._zero_pruned()
+            return forward(self, *args, **kwargs)
+        # `torch.func.functional_call` has put a tensor there, which is the caller's and has no guard.
+        parameters["weight"] = apply_mask(weight, self.mask)
+        try:
+            return forward(self, *args, **kwargs)
+        finally:
+            parameters["weight"] = weight
+
+    return wrapper
 
 
 @functools.cache

@@ -13,19 +13,22 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from maskconv.conv import GradientRule, MaskedLayer, WeightTransform
-from maskconv.conv.adapter import ConvClass, ConvFunction, adapt, as_written, dims_of, name_of
+from maskconv.conv.adapter import ConvClass, ConvFunction, adapt, as_written, dims_of
 from maskconv.conv.batch_norm import FastBatchNorm2d
 from maskconv.conv.function import effective_weight
-from maskconv.conv.own import OWN_ATTRIBUTES, own_attributes
+from maskconv.conv.guard import release
+from maskconv.conv.own import OWN_ATTRIBUTES, is_plain_convolution, own_attributes
 from maskconv.conv.quadratic import PairConvolution, QuadraticConv2d
+from maskconv.conv.readers import is_customised, stop_watching, watch_parents
 from maskconv.kernels import check_kernel
 from maskconv.masks.layers import listing, matching_modules
 from maskconv.surgery.classes import MASKED_CLASSES, can_bypass, masked_class, own_conv_class, stock_class
 from maskconv.utils.arguments import as_patterns, check_module
 from maskconv.utils.calling import Model, kept_random_state
 from maskconv.utils.private import _ConvNd
+from maskconv.utils.text import name_of
 
-_LAYER_ATTRIBUTES = ("gradient_rule", "weight_transform", "kernel", "_tied", "_copy_notice", *OWN_ATTRIBUTES)
+_LAYER_ATTRIBUTES = ("gradient_rule", "weight_transform", "kernel", "_tied", *OWN_ATTRIBUTES)
 
 
 def convert(
@@ -79,6 +82,8 @@ def convert(
             for layer in tied:
                 layer._tied = tuple(tied)
             tied[0].set_mask(next((layer.mask for layer in tied if layer.mask is not None), None))
+    if customised:
+        watch_parents(model, {module for module in model.modules() if is_customised(module)})
     if any(layer.kernel != "dense" for layer in layers.values()):
         excluded = matching_modules(model, layers, exclude, "exclude=")
         _speed_up_norms(module for module in model.modules() if module not in excluded)
@@ -88,8 +93,8 @@ def convert(
 def restore(model: Model) -> Model:
     """Make the masked layers of `model` stock layers with the same outputs, in place, and return the model.
 
-    Pruned weights become zero, and a weight transform is written into the weights. A `conv` of your own is dropped,
-    which keeps the outputs if it passes `audit`.
+    Pruned weights become zero, and a weight transform is written into the weights. A `conv` of your own is dropped if
+    it gives the stock convolution's outputs, and refused if not.
     """
     layers = {name: module for name, module in model.named_modules() if isinstance(module, MaskedLayer)}
     stock = {name: cls for name, layer in layers.items() if (cls := stock_class(type(layer))) is not None}
@@ -104,15 +109,23 @@ def restore(model: Model) -> Model:
             f"Cannot restore {listing(trained)}: {name_of(layers[trained[0]].own_conv)} has parameters that a stock "
             "layer has no place for. Keep the model converted, and save its state_dict."
         )
+    if other := [name for name, layer in layers.items() if not is_plain_convolution(layer)]:
+        raise ValueError(
+            f"Cannot restore {listing(other)}: {name_of(layers[other[0]].own_conv)} gives other outputs than a stock "
+            "convolution. Keep the model converted, and save its state_dict. To drop it all the same, set each "
+            "layer's own_conv to None first."
+        )
     with torch.no_grad():
         for layer in {id(layer.weight): layer for layer in layers.values()}.values():
             layer.weight.copy_(effective_weight(layer.weight, layer.mask, layer.weight_transform))
     for name, layer in layers.items():
+        release(layer.weight)
         for attribute in ("mask", *_LAYER_ATTRIBUTES):
             for store in (layer.__dict__, layer._buffers, layer._modules):
                 store.pop(attribute, None)
         layer.__class__ = stock[name]  # type: ignore[assignment]
     for module in model.modules():
+        stop_watching(module)
         if type(module) is FastBatchNorm2d:
             module.__class__ = nn.BatchNorm2d  # type: ignore[assignment]
             vars(module).pop("_after", None)
@@ -185,10 +198,15 @@ def _refuse_obstacles(
         if name not in layers
         for parameter in module.parameters(recurse=False)
     }
+    # Torch's attention reads its layers' weights, in evaluation also those of the block around it.
+    attention = (
+        each for each in model.modules() if isinstance(each, nn.MultiheadAttention | nn.TransformerEncoderLayer)
+    )
+    only_read = {child for each in attention for child in each.children() if isinstance(child, nn.Linear)}
     problems = {
         name: problem
         for name, layer in layers.items()
-        if (problem := _find_obstacle(layer, outside, customised))
+        if (problem := _find_obstacle(layer, outside, customised, layer in only_read))
         or (layer in adapters and (problem := _find_misfit(layer, conv, adapters[layer].takes)))
     }
     if problems:
@@ -213,10 +231,12 @@ def _find_misfit(layer: Any, conv: Any, takes: set[str]) -> str | None:
     return None
 
 
-def _find_obstacle(layer: nn.Module, outside: dict[int, str], customised: bool) -> str | None:
+def _find_obstacle(layer: nn.Module, outside: dict[int, str], customised: bool, is_only_read: bool) -> str | None:
     """Why `layer` cannot be masked, and the way out. `outside` names the owners of unconverted parameters."""
     if customised and can_bypass(type(layer)) and type(layer) not in (QuadraticConv2d, PairConvolution):
         return "has its own forward, which could bypass a gradient rule or weight transform: convert without them."
+    if customised and is_only_read:
+        return "is read by its parent, past any gradient rule or weight transform: convert it without them."
     if isinstance(layer, MaskedLayer):
         return None
     if isinstance(layer, torch.jit.ScriptModule):

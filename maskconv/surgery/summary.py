@@ -7,9 +7,11 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from maskconv.conv import MaskedLayer
 from maskconv.masks.channels.cutting import WeightLayer
+from maskconv.surgery.classes import can_bypass
 from maskconv.utils.calling import call, tensors_in
 from maskconv.utils.examples import Example, check_arguments, evaluating
 from maskconv.utils.text import table
@@ -78,8 +80,9 @@ class Summary(Counts):
 def summary(model: nn.Module, example_input: Example) -> Summary:
     """Count the weights and MACs of each convolution and linear layer by running `example_input` through `model`.
 
-    A weight is live if its mask keeps it or, in a layer without a mask, if it is not zero. Layers that share a
-    weight make one row. The model runs in evaluation mode and is left as it was.
+    A weight is live if its mask keeps it or, in a layer without a mask, if it is not zero. It is also live if the
+    layer's own `forward` makes it non-zero, as standardising does. Layers that share a weight make one row. The model
+    runs in evaluation mode and is left as it was.
     """
     check_arguments(model, example_input)
     notes = {}
@@ -91,14 +94,20 @@ def summary(model: nn.Module, example_input: Example) -> Summary:
     calls: Counter[nn.Module] = Counter()
     uses: Counter[nn.Module] = Counter()
 
+    inputs: dict[nn.Module, tuple[Any, Any]] = {}
+
     def record(layer: WeightLayer, args: Any, kwargs: Any, output: Any) -> None:
         calls[layer] += 1
+        if can_bypass(type(layer)):
+            inputs[layer] = args, kwargs
         uses[layer] += _uses_of_each_weight(layer, tensors_in((args, kwargs))[0], tensors_in(output)[0])
 
     with ExitStack() as hooks, evaluating(model):
         for layer in layers.values():
             hooks.enter_context(layer.register_forward_hook(record, with_kwargs=True))
         call(model, example_input)
+        hooks.close()
+        computed = {layer: _weight_in_use(layer, *arguments) for layer, arguments in inputs.items()}
         # Still in evaluation mode, because reading a parametrized weight can update its state.
         sharing: dict[Tensor, list[str]] = {}
         for name, layer in layers.items():
@@ -108,6 +117,7 @@ def summary(model: nn.Module, example_input: Example) -> Summary:
             names[0],
             layers[names[0]],
             weight,
+            computed.get(layers[names[0]]),
             calls=sum(calls[layers[name]] for name in names),
             uses=sum(uses[layers[name]] for name in names),
         )
@@ -119,6 +129,21 @@ def summary(model: nn.Module, example_input: Example) -> Summary:
     return Summary(**_totals(rows.values()), layers=rows)
 
 
+def _weight_in_use(layer: WeightLayer, args: Any, kwargs: Any) -> Tensor | None:
+    """What a subclass's own `forward` hands to torch as its weight."""
+    found: list[Tensor] = []
+
+    class Noting(TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if function.__name__.startswith(("conv", "linear")):
+                found.extend(tensors_in((args, kwargs))[1:2])
+            return function(*args, **(kwargs or {}))
+
+    with Noting():
+        layer.forward(*args, **kwargs)
+    return next((each for each in found if each.shape == layer.weight.shape), None)
+
+
 def _uses_of_each_weight(layer: WeightLayer, input: Tensor, output: Tensor) -> int:
     """Once for each position of the output, or of the input if the layer is transposed."""
     if isinstance(layer, nn.Linear):
@@ -126,9 +151,13 @@ def _uses_of_each_weight(layer: WeightLayer, input: Tensor, output: Tensor) -> i
     return input.numel() // layer.in_channels if layer.transposed else output.numel() // layer.out_channels
 
 
-def _summarise(name: str, layer: WeightLayer, weight: Tensor, calls: int, uses: int) -> LayerSummary:
+def _summarise(
+    name: str, layer: WeightLayer, weight: Tensor, computed: Tensor | None, calls: int, uses: int
+) -> LayerSummary:
     mask = layer.mask if isinstance(layer, MaskedLayer) else None
-    live = weight.numel() if weight.is_meta else int((weight if mask is None else mask).count_nonzero())
+    is_live = weight != 0 if mask is None else mask
+    is_live = is_live if computed is None else is_live | (computed != 0)
+    live = weight.numel() if weight.is_meta else int(is_live.count_nonzero())
     return LayerSummary(
         weights=weight.numel(),
         live_weights=live,

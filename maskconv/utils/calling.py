@@ -1,12 +1,13 @@
 """Calling and copying a user's model, for scoring, surgery and the checks alike."""
 
 import copy
+import functools
 import inspect
 import random
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 from maskconv.utils.private import tree_leaves
 
 Model = TypeVar("Model", bound=nn.Module)
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def call(model: nn.Module, input: Any) -> Any:
@@ -75,6 +78,16 @@ def copy_model(model: Model, memo: dict[int, Any] | None = None) -> Model:
         if isinstance(value, Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()
     return copy.deepcopy(model, memo)
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.disable`, without the seconds that it takes to import the compiler where none is running."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    return wrapper
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """The way to torch's private modules and to what the kernels ask of them, as any release may rename these."""
 
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any
 
 import torch
@@ -89,11 +88,6 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
-def stamp(tensor: Tensor) -> tuple[object, ...] | None:
-    """What changes when torch writes to an eager tensor on a device. On a CPU, compare the values instead."""
-    return None if tensor.is_cpu else (tensor.data_ptr(), write_count(tensor), tensor.shape, tensor.stride())
-
-
 def stock_format(input: Tensor, weight: Tensor, geometry: tuple[object, ...]) -> torch.memory_format:
     """The memory format of the stock convolution's results for eager tensors. It depends on torch's backend."""
     if input.dim() == 3:
@@ -126,33 +120,8 @@ def has_hooks(module: nn.Module) -> bool:
     return any(hooks_of(module)) or any(_GLOBAL_HOOKS)
 
 
-def constant_when_compiled(function: Any) -> Any:
-    """`torch.compiler.assume_constant_result`, without the seconds that it takes to import the compiler."""
-    function._dynamo_marked_constant = True
-    return function
-
-
 def compiler_failure() -> type[Exception]:
     """The base of `torch.compile`'s errors, which takes seconds to import."""
     from torch._dynamo.exc import ShortenTraceback
 
     return ShortenTraceback
-
-
-def quantization_tables() -> tuple[dict[Any, Any], ...]:
-    """What `convert`, `quantize_dynamic` and `prepare_qat` swap in, and `fuse_modules` calls. Empty once it is gone."""
-    try:
-        from torch.ao.quantization import DEFAULT_DYNAMIC_QUANT_MODULE_MAPPINGS as DYNAMIC
-        from torch.ao.quantization import DEFAULT_QAT_MODULE_MAPPINGS as TRAINING
-        from torch.ao.quantization import DEFAULT_STATIC_QUANT_MODULE_MAPPINGS as STATIC
-        from torch.ao.quantization.fuser_method_mappings import _DEFAULT_OP_LIST_TO_FUSER_METHOD
-    except ImportError:
-        return {}, {}, {}, {}
-    return STATIC, DYNAMIC, TRAINING, _DEFAULT_OP_LIST_TO_FUSER_METHOD
-
-
-def qconfig_lookup(frame: FrameType) -> tuple[dict[Any, Any], str]:
-    """If `frame` is handing out quantisation settings: those by class and by name, and the present module's name."""
-    if frame.f_code.co_name != "_propagate_qconfig_helper":
-        return {}, ""
-    return frame.f_locals["qconfig_dict"], frame.f_locals["prefix"]

@@ -1,7 +1,9 @@
 """Durations and tables for the terminal, and users' text kept harmless."""
 
+import functools
 import re
 from collections.abc import Sequence
+from typing import Any
 
 
 def duration(seconds: float) -> str:
@@ -26,3 +28,11 @@ def printable(text: str) -> str:
 def no_formula(text: str) -> str:
     """A spreadsheet computes a cell that starts with one of these signs, and in many countries `;` starts a cell."""
     return re.sub(r"""(^|;)(?=[ "]*[=+\-@])""", r"\1'", printable(text))
+
+
+def name_of(target: Any) -> str:
+    """What to call a user's function, class, `Function.apply` or other callable in a message."""
+    if isinstance(target, functools.partial):
+        return name_of(target.func)
+    owner = getattr(target, "__self__", None)
+    return getattr(owner if isinstance(owner, type) else target, "__name__", type(target).__name__)

@@ -44,7 +44,9 @@ def masked_copy(model, **options):
     """The pruned weights keep their values, so that a layer which reads them shows it."""
     candidate = maskconv.convert(copy.deepcopy(model), linear=True, **options)
     for layer in maskconv.masked_layers(candidate).values():
+        dense = layer.weight.detach().clone()
         layer.set_mask(torch.rand_like(layer.weight) < 0.5)
+        layer.weight.data.copy_(dense)  # so that a bypassed mask shows
     return candidate
 
 

@@ -60,25 +60,13 @@ def test_any_average_has_the_masks_after_every_step(kind, name):
     assert not torch.equal(average.module[0].weight, model[0].weight)
 
 
-def test_a_schedule_links_an_average_by_itself_and_leaves_snapshots_alone():
+def test_any_other_copy_is_a_snapshot():
     model, optimizer = build()
     schedule = maskconv.make_schedule("gradual", model, optimizer, sparsity=0.75, steps=8, every=1)
-    average, first = ModelEmaV2(model), copy.deepcopy(model.state_dict())
-    untouched, loaded, overwritten = (copy.deepcopy(model) for _ in range(3))
-    other = copy.deepcopy(schedule)
-
-    def update():
-        average.update(model)
-        loaded.load_state_dict(first)
-        if schedule.steps_done == 2:
-            overwritten[0].mask.copy_(model[0].mask)
-            other.step()
-
-    train(schedule, update)
-    assert_close(maskconv.get_masks(average.module), maskconv.get_masks(model))
-    assert untouched[0].sparsity == loaded[0].sparsity == 0
-    assert 0 < other.model[0].sparsity < overwritten[0].sparsity < model[0].sparsity
-    assert b"averaging" not in pickle.dumps(model)
+    average = maskconv.follow_masks(ModelEmaV2(model), model)
+    snapshots = copy.deepcopy(model), copy.deepcopy(average).module, pickle.loads(pickle.dumps(model))
+    train(schedule, lambda: average.update(model))
+    assert [snapshot[0].sparsity for snapshot in snapshots] == [0, 0, 0]
 
 
 def test_a_copy_from_before_the_conversion_is_refused():

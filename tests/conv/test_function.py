@@ -199,13 +199,15 @@ def test_saves_no_more_for_backward_than_the_stock_layer(tensors, dtype):
     assert saved_bytes(lambda: maskconv.masked_conv2d(x, w, b, mask=mask)) == saved_bytes(lambda: F.conv2d(x, w, b))
 
 
-def test_a_mask_set_between_the_passes_does_not_reach_the_backward_pass(tensors):
+def test_a_mask_set_between_the_passes_is_a_write_that_autograd_refuses(tensors):
     x, _, _, mask = tensors
     layer = maskconv.MaskedConv2d(3, 4, 3, mask=mask)
     y = layer(x)
+    layer.eval().train()
+    y.sum().backward(retain_graph=True)
     layer.set_mask(~mask)
-    y.sum().backward()
-    assert torch.equal(layer.weight.grad != 0, mask)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import functools
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from timm.layers import Conv2dSame
@@ -121,7 +122,9 @@ def test_every_form_runs_every_convolution_under_its_mask(conv):
     assert_follows_the_rule(model, x)
     maskconv.prune(model, 0.5, budget="uniform")
     model.load_state_dict(stock.state_dict())
-    assert set(model.state_dict()) == {*stock.state_dict(), "0.mask", "2.mask", "3.mask"}
+    added = {key.partition("=")[0] for key in model.state_dict().keys() - stock.state_dict().keys()}
+    assert added == {f"{index}.{name}" for index in "023" for name in ("mask", "needs conv")}
+    model[0].weight.data.copy_(stock[0].weight)  # what is stored in a pruned position does not matter
     with torch.inference_mode():
         model(x)
     assert_follows_the_rule(model, x[0].detach())
@@ -180,6 +183,38 @@ def test_the_twin_sees_a_fault_of_the_users_function():
     assert "weight gradient is not masked" in str(
         maskconv.twin(stock, model, [(torch.randn(4, 3, 9, 9), torch.arange(4))])
     )
+
+
+def doubled(input, weight, bias, stride, padding, dilation, groups):
+    return 2 * F.conv2d(input, weight, bias, stride, padding, dilation, groups)
+
+
+def test_restore_refuses_to_drop_a_convolution_that_computes_otherwise():
+    model, x = maskconv.prune(network(), 0.5, conv=doubled), torch.randn(2, 3, 9, 9)
+    expected = model(x)
+    with pytest.raises(ValueError, match="doubled gives other outputs"):
+        maskconv.restore(model)
+    assert torch.equal(model(x), expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"conv": doubled}, {"weight_transform": maskconv.BinaryConnect()}, {"weight_transform": maskconv.Quantize(3)}],
+)
+def test_a_state_loads_only_where_it_gives_the_same_outputs(options):
+    model, x = maskconv.convert(network(), **options), torch.randn(2, 3, 9, 9)
+    state = safetensors.torch.load(safetensors.torch.save(model.state_dict()))
+    for other in (
+        network(),
+        maskconv.convert(network()),
+        maskconv.convert(network(), weight_transform=maskconv.Quantize(4)),
+    ):
+        with pytest.raises(RuntimeError, match=f"0.needs {next(iter(options))}="):
+            other.load_state_dict(state)
+    same = maskconv.convert(network(), **options).eval()
+    same.load_state_dict(network().state_dict(), assign=True)  # training may start from stock weights
+    same.load_state_dict(state)
+    assert torch.equal(same(x), model.eval()(x))
 
 
 def test_a_hand_written_backward_works_under_autocast_and_with_a_transform():

@@ -165,7 +165,7 @@ def test_a_rule_and_a_transform_reach_both_weights(by_convert):
     custom = {"gradient_rule": maskconv.ScaleGradient(3), "weight_transform": maskconv.BinaryConnect()}
     layer = maskconv.convert(QuadraticConv2d(1, 2, 2), **custom) if by_convert else QuadraticConv2d(1, 2, 2, **custom)
     plain, input = QuadraticConv2d(1, 2, 2), torch.randn(2, 1, 4, 4)
-    plain.load_state_dict({key: value if key == "bias" else value.sign() for key, value in layer.state_dict().items()})
+    plain.load_state_dict({key: value if key == "bias" else value.sign() for key, value in layer.named_parameters()})
     for model in (layer, plain):
         model(input).square().sum().backward()
     assert_close(layer.weight.grad, 3 * plain.weight.grad)

@@ -71,21 +71,13 @@ def test_a_plan_lasts_as_long_as_its_mask(layer, x):
 
 
 @pytest.mark.cuda
-def test_one_wait_renews_the_plans_of_all_masks_that_changed_on_a_device():
-    layers = [maskconv.MaskedConv2d(6, 8, 3, padding=1, mask=torch.ones(()), kernel="compact").cuda() for _ in range(3)]
-    layers[2].to(memory_format=torch.channels_last)
+def test_a_plan_on_a_device_sees_a_write_through_data():
+    layer = maskconv.MaskedConv2d(6, 8, 3, mask=torch.arange(8).view(8, 1, 1, 1) < 4, kernel="compact").cuda()
     x = torch.randn(2, 6, 5, 5).cuda()
-    before = [plan_of(layer, x) for layer in layers]
-    layers[0].mask.copy_(layers[0].mask.clone())
-    layers[1].mask.copy_(layers[1].mask.clone())
-    layers[2].mask[::2] = False
-    assert plan_of(layers[0], x) is before[0]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        assert plan_of(layers[1], x) is before[1]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    torch.testing.assert_close(layers[2](x), expression(layers[2], x), rtol=1e-2, atol=1e-2)  # TF32
+    assert plan_of(layer, x) is plan_of(layer, x) is not None
+    layer.mask.data.fill_(True)
+    layer.weight.data.normal_()
+    torch.testing.assert_close(layer(x), expression(layer, x), rtol=1e-2, atol=1e-2)  # TF32
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32])

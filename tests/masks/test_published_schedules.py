@@ -202,3 +202,25 @@ def test_thresholding_names_a_layer_that_has_diverged():
     run.optimizer.step()
     with pytest.raises(ValueError, match="'3' has NaN"):
         run.schedule.step()
+
+
+@pytest.mark.parametrize("name", ["st3", "feather"])
+def test_thresholding_refuses_a_second_evaluation_in_one_step(name):
+    with pytest.raises(ValueError, match="L-BFGS"):
+        Run(name, optimizer=torch.optim.LBFGS)
+    run = Run(name).train(2)
+    run.optimizer.step()
+    with pytest.raises(RuntimeError, match="one optimizer step"):
+        run.optimizer.step()
+
+
+@pytest.mark.parametrize("name", ["st3", "feather"])
+def test_thresholding_takes_a_write_to_the_dense_weights_and_refuses_one_that_it_would_lose(name):
+    run = Run(name)
+    maskconv.attach(run.optimizer, after=lambda: run.model[0].weight.clamp_(-0.1, 0.1))
+    run.train(3).model.eval().train()
+    assert run.train(4).schedule.state_dict()["dense"]["0"].abs().max() == 0.1
+    run.model[3].weight.data.mul_(0.5)
+    for step in (run.optimizer.step, run.schedule.step):  # a gradient scaler may skip the first
+        with pytest.raises(ValueError, match="weight of '3' was changed"):
+            step()

@@ -205,19 +205,23 @@ def test_rigl_sees_gradients_under_compile():
     assert same(get_masks(eager.train(3).model), get_masks(inner))
 
 
-def test_frozen_and_bypassed_layers_keep_their_masks():
+def test_rigl_leaves_frozen_layers_and_sees_the_gradient_of_a_weight_that_is_only_read():
     class OwnForward(nn.Conv2d):
         def forward(self, input):
             return F.conv2d(input, self.weight, self.bias)
 
-    model = network()
-    model[0].requires_grad_(False)
-    model[3] = maskconv.convert(OwnForward(8, 8, 3))
-    run = Run("rigl", model, every=2, budget="uniform")
-    before = get_masks(model)
-    with pytest.warns(MaskWarning, match="no gradient in '3'"):
+    plain, reading = network(), network()
+    reading[3] = maskconv.convert(OwnForward(8, 8, 3))
+    reading.load_state_dict(plain.state_dict())
+    for model in (plain, reading):
+        model[0].requires_grad_(False)
+        torch.manual_seed(0)
+        run = Run("rigl", model, every=2, budget="uniform")
+        before = get_masks(model)
         run.train(2)
-    assert [torch.equal(mask, before[name]) for name, mask in get_masks(model).items()] == [True, True, False]
+        assert [torch.equal(mask, before[name]) for name, mask in get_masks(model).items()] == [True, False, False]
+    assert same(get_masks(plain), get_masks(reading))
+    assert len(reading[3].weight._backward_hooks) == 1
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -471,7 +475,7 @@ def test_a_short_gradual_run_makes_several_cuts_and_a_long_one_keeps_its_interva
     assert short_gradual(steps=1334).every == 100
 
 
-def test_a_short_gradual_run_of_the_first_release_goes_on_as_it_began():
+def test_a_gradual_run_goes_on_at_the_interval_with_which_it_began():
     state, schedule = short_gradual(every=100).state_dict(), short_gradual()
     schedule.load_state_dict(state)
     assert (schedule.every, schedule.state_dict()) == (100, state)

@@ -25,8 +25,9 @@ def assert_same(found, expected):
     transform=st.sampled_from([None, torch.sign]),
 )
 def test_round_trip(tmp_path_factory, density, dtype, memory_format, transform):
-    model = maskconv.convert(network().to(dtype, memory_format=memory_format), weight_transform=transform)
+    model = network().to(dtype, memory_format=memory_format)
     expected = copy.deepcopy(model.state_dict())
+    maskconv.convert(model, weight_transform=transform)
     for index in (0, 2):
         weight = model[index].weight.detach()
         weight[0] = 0  # live, although zero

@@ -100,3 +100,14 @@ def test_the_model_is_left_as_it_was(channels):
 def test_a_shape_is_not_an_example():
     with pytest.raises(TypeError, match=r"torch\.randn"):
         maskconv.summary(nn.Conv2d(3, 4, 1), (1, 3, 8, 8))
+
+
+def test_a_standardised_weight_counts_as_dense():
+    from timm.layers import Conv2dSame, StdConv2d
+
+    model = maskconv.prune(nn.Sequential(StdConv2d(3, 4, 3), Conv2dSame(4, 4, 3, 2)), 0.5, budget="uniform")
+    layers = maskconv.summary(model, torch.randn(1, 3, 8, 8)).layers.values()
+    assert [(layer.sparsity, layer.live_macs / layer.macs, layer.calls) for layer in layers] == [
+        (0, 1, 1),
+        (0.5, 0.5, 1),
+    ]

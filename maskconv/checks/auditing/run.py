@@ -12,8 +12,9 @@ from maskconv.checks.auditing.other_trials import DifferencesTrial, ReferenceFai
 from maskconv.checks.auditing.trial import CHANGED_INPUT, EXCEPTION, Bench, Trial
 from maskconv.checks.problem import OUTPUT
 from maskconv.checks.report import Finding, Report, count
-from maskconv.conv.adapter import adapt, dims_of, name_of
+from maskconv.conv.adapter import adapt, dims_of
 from maskconv.masks.probe import measuring
+from maskconv.utils.text import name_of
 
 _ARGUMENTS = ("bias", "stride", "padding", "dilation", "groups", "mask")
 DECLARABLE = (*_ARGUMENTS, "padding_mode", "kernel_size", "float64", "float32")

@@ -1,5 +1,7 @@
 """A user's convolution, set up for one of the audit's cases."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -15,7 +17,15 @@ Tensors = dict[str, Any]
 
 
 class Misbuilt(ValueError):
-    """A layer lacks a parameter that its arguments ask for."""
+    """A layer lacks a parameter that its arguments ask for, or its own code fails in the set-up."""
+
+
+@contextmanager
+def _in_the_layer() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Misbuilt from error
 
 
 class Instance(Protocol):
@@ -54,7 +64,8 @@ class _Layer:
         weight, mask = tensors["weight"], tensors["mask"]
         full = torch.ones_like(weight, dtype=torch.bool)
         settings = {name: case.argument(name) for name in ("bias", *SETTINGS)}
-        layer = subject.build(settings, full if mask is None else mask)
+        with _in_the_layer():
+            layer = subject.build(settings, full if mask is None else mask)
         layer.to(weight.device, weight.dtype)  # returns None if a class's own `_apply` does
         own = {name: stored_tensor(layer, name) for name in ("weight", "bias")}
         if (bias := own["bias"]) is not None and tensors["bias"] is None:  # a layer that always has one
@@ -72,12 +83,14 @@ class _Layer:
         self.subject, self.layer, self.tensors = subject, layer, extras | tensors | own
         self.load(tensors)
         if mask is None and "mask" in subject.takes and any(getattr(layer, name, None) is not None for name in MASKS):
-            subject.give_mask(layer, full, weight.dtype)
+            with _in_the_layer():
+                subject.give_mask(layer, full, weight.dtype)
 
     def load(self, values: Tensors) -> None:
         # The mask goes first, because a layer may zero its pruned weights when it gets one.
         if values["mask"] is not None:
-            self.subject.give_mask(self.layer, values["mask"], values["weight"].dtype)
+            with _in_the_layer():
+                self.subject.give_mask(self.layer, values["mask"], values["weight"].dtype)
         _copy_into(self.tensors, values)
 
     def __call__(self, input: Tensor) -> Any:

@@ -1,6 +1,5 @@
 """Running the subject on one case, and finding what it got wrong."""
 
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,7 +13,6 @@ from maskconv.checks.auditing.subjects import Instance, Misbuilt, Subject, Tenso
 from maskconv.checks.causes import explain, explain_exception
 from maskconv.checks.measure import Mismatch, mismatch, plain, rms, tolerance_for
 from maskconv.checks.problem import GRADIENTS, OUTPUT, WEIGHT_GRADIENT, Problem
-from maskconv.conv.adapter import ConvClass
 
 EXCEPTION = "exception"
 CHANGED_INPUT = "changed input"
@@ -196,20 +194,14 @@ def _blaming(phase: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        message = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
-        if phase == "set-up" and not _comes_from_the_layer(error):
+        cause = error.__cause__ or error if isinstance(error, Misbuilt) else error
+        message = f"{type(cause).__name__}: {next(iter(str(cause).splitlines()), '')}"
+        if phase == "set-up" and not isinstance(error, Misbuilt):
             raise TypeError(
                 f"The audit could not set this layer up ({message}), which says nothing about the layer. "
                 "Wrap it in a function of (input, weight, bias, stride, padding, dilation, groups, mask)."
             ) from error
         raise SubjectError(f"the {phase} raises {message}") from error
-
-
-def _comes_from_the_layer(error: Exception) -> bool:
-    if isinstance(error, Misbuilt):
-        return True
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(frame.f_code is ConvClass.build.__code__ or frame.f_code.co_name == "set_mask" for frame in frames)
 
 
 def read(tensor: Tensor) -> Tensor:

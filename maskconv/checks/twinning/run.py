@@ -20,6 +20,8 @@ from maskconv.checks.twinning.pair import Pair
 from maskconv.checks.twinning.step import Step
 from maskconv.checks.twinning.structure import compare_structure
 from maskconv.checks.twinning.update import align, descend, update
+from maskconv.conv import masked_layers
+from maskconv.conv.guard import guard, release
 from maskconv.fusion import Fused
 from maskconv.masks.probe import Loss, measuring, split_batch
 from maskconv.utils.calling import call, tensors_in
@@ -67,6 +69,10 @@ def twin(
         stack.enter_context(torch.autocast(device.type, enabled=False))
         for model in (pair.reference, pair.candidate):
             stack.enter_context(kept_model(model))
+        for layer in masked_layers(pair.candidate).values():
+            if layer.own_conv is not None:  # its gradient is on trial, and the guard would mend it
+                release(layer.weight)
+                stack.callback(guard, layer)
         for optimizer in optimizers or ():
             stack.enter_context(kept_optimizer(optimizer))
         if findings := list(compare_structure(pair)):

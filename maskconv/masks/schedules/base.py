@@ -8,12 +8,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskconv.conv import MaskedLayer, masked_layers
-from maskconv.conv.averaging import CopyNotice, link_averages, note_new_masks
-from maskconv.conv.reading import uncompiled
 from maskconv.masks.layers import Masks, set_masks
 from maskconv.masks.make import Method
 from maskconv.masks.patterns import Pattern
 from maskconv.utils.arguments import check_count
+from maskconv.utils.calling import uncompiled
 
 FORMAT_VERSION = 1
 Optimizers = Optimizer | Sequence[Optimizer]
@@ -61,7 +60,6 @@ class Schedule:
         for layer in self.layers.values():
             # Also a mask that is there gets a tensor of its own, since updates will write into it.
             layer.set_mask(torch.ones_like(layer.weight, dtype=torch.bool) if layer.mask is None else layer.mask)
-            vars(layer)["_copy_notice"] = CopyNotice(layer)
 
     def update(self) -> None:
         """Call `apply` if the masks are due to change after `steps_done` steps, which is 0 the first time."""
@@ -85,14 +83,8 @@ class Schedule:
     @uncompiled
     def step(self) -> None:
         """Count one optimizer step, and change the masks if that is due."""
-        link_averages()
         self.steps_done += 1
         self.update()
-        if self.steps_done == self.total_steps:
-            # Optimizers that mix a matrix's entries, such as Muon, write into pruned positions.
-            for layer in self.layers.values():
-                if layer.mask is not None:
-                    layer.weight.detach().masked_fill_(~layer.mask, 0)
 
     def apply(self, masks: Masks) -> None:
         """Set `masks`. Only weights that are live both before and after keep their value and optimizer state.
@@ -113,7 +105,6 @@ class Schedule:
             for user in layer._tied or (layer,):
                 if self.steps_done and (buffer := before[user]) is not None:
                     user.mask = buffer.copy_(new)
-        note_new_masks(set(layers))
 
     def state_dict(self) -> dict[str, Any]:
         """What resuming needs besides the model's and the optimizer's state. It loads with `weights_only=True`."""

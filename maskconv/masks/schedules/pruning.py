@@ -13,11 +13,9 @@ from maskconv.masks.schedules.ramp import Cubic
 from maskconv.utils.arguments import check_count, check_share
 from maskconv.utils.private import tree_map_only
 
-_USUAL_INTERVAL = 100
-
 
 def default_interval(cubic: Cubic) -> int:
-    return min(_USUAL_INTERVAL, max(1, (cubic.end_step - cubic.start_step) // 10))
+    return min(100, max(1, (cubic.end_step - cubic.start_step) // 10))
 
 
 class FixedSchedule(Schedule):
@@ -64,9 +62,8 @@ class GradualSchedule(Schedule):
             self.apply(self.method.masks(self.cubic.at(self.steps_done)))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        # The first release took the usual interval for a run of any length, and such a run goes on as it began.
-        if self._has_default_interval and state.get("settings") == self._settings | {"every": _USUAL_INTERVAL}:
-            self.every = self._settings["every"] = _USUAL_INTERVAL
+        if self._has_default_interval:  # a run goes on at the interval with which it began
+            self.every = self._settings["every"] = state.get("settings", {}).get("every", self.every)
         super().load_state_dict(state)
 
 

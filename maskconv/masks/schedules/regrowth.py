@@ -1,18 +1,19 @@
 """Schedules that now and then trade each layer's weakest weights for new ones."""
 
+import functools
 import math
 import warnings
 from collections.abc import Iterable, Mapping
-from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from maskconv.conv import GradientRule, MaskedLayer
+from maskconv.conv.guard import guard
 from maskconv.conv.mask import apply_mask
 from maskconv.masks import scores
-from maskconv.masks.layers import listing
 from maskconv.masks.make import MaskWarning, any_live, refuse
 from maskconv.masks.patterns import Pattern, Unstructured
 from maskconv.masks.ranking import keep_best
@@ -119,22 +120,27 @@ class SETSchedule(RegrowthSchedule):
 
 
 class _Recorder:
-    """A gradient rule that sums what the user's rule, if any, returns: the dense gradient, over all backward passes.
+    """Sums a weight's dense gradient over all backward passes.
 
-    It only adds to tensors in place, which is the one side effect that `torch.compile` allows in a backward pass.
+    The layer's own call hides the pruned positions from the Parameter, so a gradient rule reads those. It only adds to
+    a tensor in place, which is the one side effect that `torch.compile` allows in a backward pass.
     """
 
-    def __init__(self, rule: GradientRule | None, weight: Tensor) -> None:
-        self.rule = rule
-        self.total = torch.zeros_like(weight, dtype=torch.float32)
-        self.passes = self.total.new_zeros(())
+    pruned: Tensor | None = None  # a pickled model may hold a recorder without it
+
+    def __init__(self, rule: GradientRule | None, total: Tensor, mask: Tensor) -> None:
+        self.rule, self.total, self.pruned = rule, total, ~mask
 
     def __call__(self, gradient: Tensor, weight: Tensor) -> Tensor:
         if self.rule is not None:
             gradient = self.rule(gradient, weight)
-        self.total.add_(gradient.detach())
-        self.passes.add_(1)
+        self.total.add_(apply_mask(gradient.detach(), self.pruned))
         return gradient
+
+
+def _add_to(total: Tensor, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        total.add_(gradient.detach())
 
 
 class RigLSchedule(RegrowthSchedule):
@@ -143,7 +149,10 @@ class RigLSchedule(RegrowthSchedule):
     If the gradient of an update step overflows, the update waits for the next step.
     """
 
-    _overdue = False
+    def prepare(self, generator: torch.Generator | None) -> None:
+        self._overdue = False
+        self._totals: dict[str, Tensor] = {}
+        self._hooks: list[RemovableHandle] = []
 
     def update(self) -> None:
         if self._is_due(self.steps_done):
@@ -154,41 +163,35 @@ class RigLSchedule(RegrowthSchedule):
         return self.is_update(step) or (self._overdue and step < self.end_step)
 
     def _record_if_due(self) -> None:
-        if self._is_due(self.steps_done + 1):
-            for layer in self.trainable_layers().values():
-                for user in layer._tied or (layer,):
-                    user.gradient_rule = _Recorder(user.gradient_rule, layer.weight)
+        if not self._is_due(self.steps_done + 1):
+            return
+        for name, layer in self.trainable_layers().items():
+            assert layer.mask is not None
+            total = self._totals[name] = torch.zeros_like(layer.weight, dtype=torch.float32)
+            for user in layer._tied or (layer,):
+                user.gradient_rule = _Recorder(user.gradient_rule, total, layer.mask)
+            # The rest arrives at the Parameter, whole from code that reads the weight, until the guard masks it.
+            self._hooks.append(layer.weight.register_hook(unserializable_hook(functools.partial(_add_to, total))))
+            guard(layer)
 
     def _stop_recording(self) -> dict[str, Tensor]:
-        recorders = []
-        for name, layer in self.layers.items():
+        for layer in self.layers.values():
             for user in layer._tied or (layer,):
-                if isinstance(recorder := user.gradient_rule, _Recorder):
-                    user.gradient_rule = recorder.rule
-                    recorders.append((name, recorder))
-        gradients: dict[str, Tensor] = {}
-        for name, recorder in compress(recorders, read_together(recorder.passes for _, recorder in recorders)):
-            gradients[name] = recorder.total + gradients[name] if name in gradients else recorder.total
-        return gradients
+                if isinstance(user.gradient_rule, _Recorder):
+                    user.gradient_rule = user.gradient_rule.rule
+        while self._hooks:
+            self._hooks.pop().remove()
+        totals, self._totals = self._totals, {}
+        return totals
 
     def _regrow(self, recorded: dict[str, Tensor]) -> bool:
-        """Update the masks and return True, unless a gradient is not finite."""
-        gradients = {
-            name: recorded[name] if name in recorded else torch.zeros_like(layer.weight, dtype=torch.float32)
-            for name, layer in self.trainable_layers().items()
-        }
+        """Update the masks and return True, unless a gradient is not finite. A layer without one keeps its mask."""
+        gradients = {name: recorded[name] for name in self.trainable_layers() if name in recorded}
         sum_over_ranks(gradients.values())
         largest = read_together(gradient.abs_().max() for gradient in gradients.values())
         peaks = dict(zip(gradients, largest, strict=True))
         if not all(map(math.isfinite, peaks.values())):
             return False
-        if unseen := [name for name in gradients if name not in recorded and peaks[name] == 0]:
-            warnings.warn(
-                f"RigL saw no gradient in {listing(unseen)}, so their masks stay. They are unused, "
-                "or have their own forward that bypasses gradient rules. Exclude them, or use SET.",
-                MaskWarning,
-                stacklevel=4,
-            )
         moving = {name: self.units.gather(gradients[name], self.layers[name]) for name in peaks if peaks[name] > 0}
         self.check_weights(moving)
         share = self.drop / 2 * (1 + math.cos(math.pi * self.steps_done / self.end_step))

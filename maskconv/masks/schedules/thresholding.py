@@ -1,10 +1,11 @@
 """Schedules that train dense weights straight through a threshold, so that a pruned weight can return at any step.
 
 A masked weight gets no gradient, so the masks stay open until the last step. Till then the layers hold the thresholded
-weights, zeros included, and the schedule holds the dense ones. It lends them to the layers for the optimizer's step.
+weights, zeros included, and the schedule holds the dense ones. It lends them to the layers from the optimizer's step
+until its own, which is therefore the time at which other code may change them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +20,11 @@ from maskconv.masks.patterns import Pattern, Unstructured
 from maskconv.masks.ranking import best_left_out
 from maskconv.masks.schedules.base import Optimizers, Schedule
 from maskconv.masks.schedules.ramp import Cubic
+
+_ONE_EVALUATION = (
+    "ST-3 and Feather need one evaluation of the loss and one optimizer step for each schedule.step(), so L-BFGS and "
+    "its like do not work. Use another optimizer, or the gradual schedule."
+)
 
 
 class ThresholdSchedule(Schedule):
@@ -37,7 +43,11 @@ class ThresholdSchedule(Schedule):
         self.cubic = Cubic(start, end, self.steps)
         self.method.masks()  # a budget that cannot be met fails now, and not halfway through the training
         self._dense: dict[str, Tensor] = {}
+        self._lent: set[str] = set()
+        self._checksums: dict[str, Tensor] = {}  # of the thresholded weights, as they were written
         for each in self.optimizers:
+            if isinstance(each, torch.optim.LBFGS):
+                raise ValueError(_ONE_EVALUATION)
             self._lend_to(each)
         self.begin(start=self.cubic.start, end=self.cubic.end)
 
@@ -63,31 +73,47 @@ class ThresholdSchedule(Schedule):
         return self.method.true_sparsity({name: self.layers[name].weight != 0 for name in self._dense})
 
     def _lend_to(self, optimizer: Optimizer) -> None:
-        def pairs() -> list[tuple[Tensor, Tensor]]:
-            stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-            found = ((self.layers[name].weight, dense) for name, dense in self._dense.items())
-            return [(weight, dense) for weight, dense in found if weight in stepped]
-
         def lend() -> None:
-            for weight, dense in pairs():
+            stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+            names = [name for name in self._dense if self.layers[name].weight in stepped]
+            if self._lent.intersection(names):
+                raise RuntimeError(_ONE_EVALUATION)
+            self._refuse_writes(names)
+            for name in names:
+                weight = self.layers[name].weight
                 if self.pruned_gradient != 1 and weight.grad is not None:
                     weight.grad.mul_(torch.where(weight == 0, self.pruned_gradient, 1.0))
-                weight.copy_(dense)
+                weight.copy_(self._dense[name])
+            self._lent.update(names)
 
-        def take_back() -> None:
-            for weight, dense in pairs():
-                dense.copy_(weight)
+        attach(optimizer, before=lend)
 
-        attach(optimizer, before=lend, after=take_back)
+    def _take_back(self) -> None:
+        for name in self._lent:
+            self._dense[name].copy_(self.layers[name].weight.detach())
+
+    def _refuse_writes(self, names: Iterable[str]) -> None:
+        """A write to a thresholded weight says nothing of the dense one behind it, and would be overwritten."""
+        known = {name: self._checksums[name] for name in names if name in self._checksums}
+        now = {name: _checksum(self.layers[name].weight) for name in known}
+        refuse(
+            {name: now[name] != checksum.to(now[name].device) for name, checksum in known.items()},
+            "The weight of {!r} was changed while it held ST-3's or Feather's thresholded values. "
+            "Change weights after optimizer.step() and before schedule.step(), when the layers hold the dense ones.",
+        )
 
     def update(self) -> None:
         if not self.cubic.start_step < self.steps_done <= self.steps:
             return
+        self._refuse_writes(name for name in self._dense if name not in self._lent)
+        self._take_back()
+        self._lent.clear()
         if not self._dense:
             for name, layer in self.layers.items():
                 self._dense[name] = apply_mask(layer.weight.detach(), layer.mask).clone()
         if self.steps_done < self.steps:
             self._write_thresholded()
+            self._checksums = {name: _checksum(layer.weight) for name, layer in self.layers.items()}
             return
         for name, layer in self.layers.items():
             layer.weight.detach().copy_(self._dense[name])
@@ -118,12 +144,19 @@ class ThresholdSchedule(Schedule):
         return {name: threshold([size], shares[name]) for name, size in sizes.items()}
 
     def state_dict(self) -> dict[str, Any]:
+        self._take_back()
         return super().state_dict() | {"dense": dict(self._dense)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         saved = state["dense"].items()
+        self._lent, self._checksums = set(), {}
         self._dense = {name: torch.empty_like(self.layers[name].weight).copy_(values) for name, values in saved}
+
+
+def _checksum(weight: Tensor) -> Tensor:
+    """The sum of the values' bits, which is exact on any device and in any layout. Adding 0 makes -0.0 positive."""
+    return (weight.detach().float() + 0).view(torch.int32).sum()
 
 
 class ST3Schedule(ThresholdSchedule):

@@ -1,11 +1,15 @@
 """Code that reads `layer.weight` and never calls the layer, against stock layers whose pruned weights are zero."""
 
 import copy
+import io
+import pickle
 import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
@@ -155,7 +159,7 @@ def test_the_rule_holds_in_a_graph(trace):
 
 @pytest.mark.parametrize(
     ("build", "whole"),
-    [(Clamped, True), (Assigning, True), (WithFunction, True), (Constrained, False), (MODELS["max norm"][0], False)],
+    [(Clamped, True), (Assigning, True), (WithFunction, True), (MODELS["max norm"][0], False)],
 )
 def test_a_compiled_forward_writes_to_the_parameter(build, whole):
     torch.compiler.reset()
@@ -192,7 +196,7 @@ def test_a_forward_may_differentiate_by_the_weight_and_optimise_it():
             (self.conv.weight.grad,) = torch.autograd.grad(self.conv(x).square().mean(), self.conv.weight)
             optimizer.step()
 
-    model, x = maskconv.prune(Adapting(), 0.5, weight_transform=maskconv.BinaryConnect()), torch.randn(IMAGES)
+    model, x = maskconv.prune(Adapting(), 0.5), torch.randn(IMAGES)
     weight = model.conv.weight
     expected = 0.95 * weight - 0.1 * torch.autograd.grad(model.conv(x).square().mean(), weight)[0]
     model(x)
@@ -208,12 +212,179 @@ def test_a_forward_may_hand_the_weight_to_a_compiled_function():
     assert_same(*pair(Partly()), lambda each: each(x))
 
 
-def test_a_parent_gets_the_transform_and_the_rule():
-    options = {"weight_transform": maskconv.BinaryConnect(), "gradient_rule": maskconv.ScaleGradient(3)}
-    (model, stock), x = pair(Autoencoder(), **options), torch.randn(IMAGES)
-    stock.conv.weight.detach().sign_()
-    stock.conv.weight.register_hook(lambda gradient: 3 * gradient)
-    assert_same(model, stock, lambda each: each(x))
+CUSTOM = [{"weight_transform": maskconv.BinaryConnect()}, {"gradient_rule": maskconv.ScaleGradient(3)}]
+
+
+@pytest.mark.parametrize("options", CUSTOM)
+@pytest.mark.parametrize(("name", "layer"), [("autoencoder", "'conv'"), ("checkpointed", "'conv'"), ("swin", "qkv'")])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_transform_or_rule_that_a_parent_would_miss_is_refused_by_name(options, name, layer, gradients):
+    model = maskconv.convert(MODELS[name][0](), linear=True, **options)
+    for each in (model, model, pickle.loads(pickle.dumps(model))):
+        with torch.set_grad_enabled(gradients), pytest.raises(ValueError, match=layer):
+            each(torch.randn(IMAGES))
+    assert not torch.overrides.has_torch_function((torch.ones(()),))
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in maskconv.restore(model).modules())
+
+
+@pytest.mark.parametrize("options", CUSTOM)
+def test_torchs_attention_is_refused_before_it_runs(options):
+    with pytest.raises(ValueError, match=r"'self_attn.out_proj'.* is read by its parent"):
+        maskconv.convert(MODELS["attention"][0](), linear=True, **options)
+
+
+@pytest.mark.parametrize("options", CUSTOM)
+def test_a_parent_may_look_at_a_customised_weight_and_is_watched_only_once(options):
+    class Looking(Autoencoder):
+        def forward(self, x):
+            weight = self.conv.weight
+            weight.data = weight.data.clamp(-1, 1) * torch.ones_like(weight)
+            with torch.no_grad():
+                weight.mul_(torch.ones(weight.shape))
+            x = x.to(weight).type_as(weight) + weight.new_zeros(IMAGES)
+            return self.conv.forward(x) + self.conv(x) + weight.abs().sum()
+
+    model, x = maskconv.prune(Looking(), 0.5, **options), torch.randn(IMAGES)
+    assert torch.equal(model(x), model(x))
+    assert not model._forward_hooks | model._forward_pre_hooks | model._forward_hooks_always_called
+
+
+class Mixing(torch.optim.Optimizer):
+    """Like Muon, it moves a weight that has no gradient."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter -= 0.1 * (parameter.grad + parameter.grad.roll(1))
+
+
+OPTIMIZERS = [
+    lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9, fused=True),
+    lambda parameters: torch.optim.AdamW(parameters, 0.01),
+    Mixing,
+]
+
+
+@pytest.mark.parametrize("make_optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_rule_holds_under_any_optimizer_and_its_old_momentum(make_optimizer, compiled):
+    model, x = Autoencoder(), torch.randn(IMAGES)
+    optimizer = make_optimizer(model.parameters())
+    model(x).square().mean().backward()
+    optimizer.step()
+    mask = maskconv.prune(model, 0.5).conv.mask
+    forward = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    for _ in range(3):
+        weight = model.conv.weight.detach().clone().requires_grad_()
+        expected = F.conv_transpose2d(F.conv2d(x, weight * mask, model.conv.bias.detach()).tanh(), weight * mask)
+        optimizer.zero_grad()
+        for output in (expected, actual := forward(x)):
+            output.square().mean().backward()
+        assert_close((actual, model.conv.weight.grad), (expected, weight.grad))
+        optimizer.step()
+
+
+@pytest.mark.parametrize("make_optimizer", OPTIMIZERS)
+def test_a_weight_that_is_only_called_stays_zero_too_under_new_masks_and_a_loaded_state(make_optimizer):
+    layer, x = nn.Conv2d(3, 4, 3), torch.randn(IMAGES)
+    optimizer = make_optimizer(layer.parameters())
+
+    def train():
+        for _ in range(3):
+            optimizer.zero_grad()
+            layer(x).square().mean().backward()
+            optimizer.step()
+            assert torch.equal(layer.weight != 0, getattr(layer, "mask", torch.ones(4, 3, 3, 3).bool()))
+
+    train()
+    dense_state = copy.deepcopy(optimizer.state_dict())
+    for sparsity in (0.3, 0.6):
+        maskconv.prune(layer, sparsity)
+        train()
+    optimizer.load_state_dict(dense_state)
+    train()
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def loaded(model, **options):
+    dense = Autoencoder().to(model.conv.weight.dtype).state_dict()
+    model.load_state_dict(dense, **options)
+    assert dense["conv.weight"].all()
+    return model
+
+
+def with_new_weight(model):
+    model.conv.weight = nn.Parameter(torch.randn_like(model.conv.weight))
+    return model
+
+
+def initialised(model):
+    model.conv.weight.data.normal_()
+    return model.train(model.training)
+
+
+def masked_while_frozen(model):
+    model.requires_grad_(False).conv.set_mask(torch.rand_like(model.conv.weight) < 0.5)
+    return model.requires_grad_()
+
+
+def built_on_meta(model):
+    with torch.device("meta"):
+        empty = maskconv.convert(Autoencoder())
+    empty.load_state_dict(model.state_dict(), assign=True)
+    return empty
+
+
+CHANGES = [copy.deepcopy, saved_and_loaded, loaded, with_new_weight, initialised, masked_while_frozen, built_on_meta]
+CHANGES += [nn.Module.double, nn.Module.eval, lambda model: loaded(model, assign=True)]
+
+
+@given(st.lists(st.sampled_from(CHANGES), max_size=4))
+def test_the_weight_and_its_gradient_are_zero_where_pruned_after_any_history(changes):
+    model = maskconv.prune(Autoencoder(), 0.5)
+    for change in changes:
+        model = change(model)
+    weight, mask = model.conv.weight, model.conv.mask
+    model.zero_grad()
+    model(torch.randn(IMAGES, dtype=weight.dtype)).sum().backward()
+    assert torch.equal(weight.grad != 0, mask)
+    assert not weight[~mask].any()
+    assert len(weight._backward_hooks) == 1
+
+
+def test_a_restored_weight_trains_densely():
+    model = maskconv.restore(maskconv.prune(Autoencoder(), 0.5))
+    model(torch.randn(IMAGES)).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    assert model.conv.weight.all()
+    assert not model.conv.weight._backward_hooks
+
+
+def test_one_weight_cannot_have_two_masks():
+    first, second = (maskconv.prune(nn.Conv2d(3, 4, 3), 0.5) for _ in range(2))
+    before = first.weight.detach().clone()
+    with pytest.raises(ValueError, match="another mask"):
+        second.weight = first.weight
+    assert torch.equal(first.weight, before)
+
+
+def test_a_subclass_obeys_the_mask_whatever_is_stored_and_under_torch_func():
+    class Direct(nn.Conv2d):
+        def forward(self, x):
+            return F.conv2d(x, self.weight)
+
+    layer, x = maskconv.prune(Direct(3, 4, 3), 0.5), torch.randn(IMAGES)
+    weight = layer.weight.data.normal_().clone()
+    assert_close(layer(x), F.conv2d(x, weight * layer.mask))
+    gradient = torch.func.grad(lambda given: torch.func.functional_call(layer, {"weight": given}, x).sum())(weight)
+    assert torch.equal(gradient != 0, layer.mask)
 
 
 def test_a_parametrization_is_still_used():
@@ -223,22 +394,17 @@ def test_a_parametrization_is_still_used():
     assert_close(layer(x), F.conv2d(x, weight.sigmoid() * layer.mask, layer.bias))
 
 
-def test_other_code_gets_the_parameter_with_a_masked_gradient_and_no_lasting_hook():
-    layer, x = maskconv.prune(nn.Conv2d(3, 4, 3), 0.5), torch.randn(IMAGES)
-    parameter, _ = layer.parameters()
-    assert not parameter._backward_hooks
-    seen = []
-    layer.register_forward_hook(lambda layer, *_: seen.append(layer.weight))
-    nn.Sequential(layer)(x)
-    assert seen[0] is layer.weight is parameter
-    layer._forward_hooks.clear()
-    output = F.conv2d(x, layer.weight).sum()
-    for _ in range(3):
-        output.backward(retain_graph=True)
-    assert torch.equal(parameter.grad != 0, layer.mask)
-    torch.optim.SGD([parameter], 0.1).step()
-    layer(x).sum().backward()
-    assert not parameter._backward_hooks
+def test_every_reader_gets_the_parameter():
+    class Noting(Autoencoder):
+        def forward(self, x):
+            seen.append(self.conv.weight)
+            return self.conv(x)
+
+    model, seen = maskconv.prune(Noting(), 0.5), []
+    model.conv.register_forward_hook(lambda layer, *_: seen.append(layer.weight))
+    model(torch.randn(IMAGES))
+    torch.compile(model, backend="eager")(torch.randn(IMAGES))
+    assert [weight is next(model.parameters()) for weight in seen] == [True] * 4
 
 
 def test_one_threads_forward_pass_does_not_touch_anothers():

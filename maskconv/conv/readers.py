@@ -1,0 +1,105 @@
+"""Refusing a model that computes with a weight past its layer's transform or gradient rule.
+
+Both act in the layer's call, so a parent that reads `layer.weight` would miss them in silence. Only running the parent
+shows whether it does, so each parent is watched during its first eager call.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
+
+from maskconv.utils.private import hooks_of, is_eager, tree_leaves
+
+# These take no values from the weight, or are the way to constrain it by hand.
+_HARMLESS = ("data", "grad", "__set__", "__setitem__")
+_TAKE_ONLY_THE_TYPE = ("to", "type_as")
+_thread = threading.local()
+
+
+def is_customised(layer: Any) -> bool:
+    return any(getattr(layer, name, None) is not None for name in ("gradient_rule", "weight_transform"))
+
+
+def own_use(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Mark `function` as a layer's own use of its weight."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any) -> Tensor:
+        if torch.compiler.is_compiling() or not (getattr(_thread, "watches", None) and has_torch_function((None,))):
+            return function(*args)
+        return handle_torch_function(_own_use, (), function, args)
+
+    return wrapper
+
+
+def _own_use(function: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor:
+    return function(*args)
+
+
+def watch_parents(model: nn.Module, layers: Collection[nn.Module]) -> None:
+    for module in model.modules():
+        stop_watching(module)
+        is_parent = any(child in layers for child in module.modules() if child is not module)
+        if is_parent and type(module) not in (nn.Sequential, nn.ModuleList, nn.ModuleDict):
+            module.register_forward_pre_hook(_begin)
+            module.register_forward_hook(_end, always_call=True)
+
+
+def stop_watching(module: nn.Module) -> None:
+    for hooks in hooks_of(module):
+        for key in [key for key, hook in list(hooks.items()) if hook is _begin or hook is _end]:
+            hooks.pop(key, None)
+            module._forward_hooks_always_called.pop(key, None)
+
+
+class _Watch(TorchFunctionMode):
+    """Follows the weights, and what is made from them alone, until one meets another tensor."""
+
+    def __init__(self, parent: nn.Module) -> None:
+        super().__init__()
+        self.parent = parent
+        layers = {name: layer for name, layer in parent.named_modules() if name and is_customised(layer)}
+        weights = {name: layer._parameters.get("weight") for name, layer in layers.items()}
+        # The tensors are kept, so that no other gets their id.
+        self.followed = {id(weight): (name, weight) for name, weight in weights.items() if weight is not None}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        tensors = _arrays((args, kwargs))
+        names = [self.followed[id(each)][0] for each in tensors if id(each) in self.followed]
+        if function is _own_use or not names:
+            return result
+        called = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        is_about_weight = id(tensors[0]) in self.followed
+        if called in _HARMLESS or called.startswith("new_") or called.endswith("_like"):
+            return result
+        if len(names) == len(tensors) or (is_about_weight and called in _TAKE_ONLY_THE_TYPE):
+            self.followed |= {id(each): (names[0], each) for each in _arrays(result)}
+        elif called not in _TAKE_ONLY_THE_TYPE and any(id(each) not in self.followed for each in _arrays(result)):
+            raise ValueError(
+                f"{type(self.parent).__name__} hands the weight of {names[0]!r} to {called} without calling the layer, "
+                "so its weight transform or gradient rule would not act there. Exclude the layer from that convert "
+                "call, and convert it in a second one without them."
+            )
+        return result
+
+
+def _arrays(value: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(value) if isinstance(each, Tensor) and each.dim()]
+
+
+def _begin(module: nn.Module, _: Any) -> None:
+    if is_eager():
+        vars(_thread).setdefault("watches", []).append(_Watch(module).__enter__())
+
+
+def _end(module: nn.Module, _: Any, output: Any) -> None:
+    if is_eager() and (watches := getattr(_thread, "watches", None)) and watches[-1].parent is module:
+        watches.pop().__exit__(None, None, None)
+        if output is not None:  # as it is after an exception
+            stop_watching(module)
