@@ -1,10 +1,12 @@
 """Learning from a dense teacher's outputs as well as from the labels."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from maskconv.runs.checkpoints import CHECKPOINT_FILE, read_checkpoint
 from maskconv.runs.identity import Run
@@ -91,8 +93,9 @@ def _source(run: Run) -> Run:
 def _check_features(run: Run, session: Session) -> None:
     teacher = Teacher(starting_model(_source(run), session), 1, 1, feature_weight=1)
     teacher.watch(student := starting_model(run, session))
+    images = torch.zeros(2, *session.batches.preprocessing.input_size, device=session.hardware.device)
     for model in (student, teacher.model):
-        model.eval()(torch.zeros(2, *session.batches.preprocessing.input_size, device=session.hardware.device))
+        model.eval()(images)
     widths = [features.shape[-1] for features in teacher._features.values()]
     if len(set(widths)) != 1:
         fault = (
@@ -101,6 +104,25 @@ def _check_features(run: Run, session: Session) -> None:
         raise UserError(
             f"mask.feature_weight compares the inputs of the last nn.Linear, but {fault}. Set mask.feature_weight=0."
         )
+    with _Dropouts() as dropouts:
+        student.train()(images)
+    if any(output is teacher._features["student"] for output in dropouts.outputs):
+        raise UserError(
+            f"mask.feature_weight would count as error what {run.config.model.name} drops before its last nn.Linear "
+            "with F.dropout. Use an nn.Dropout there, turn it off (in timm, drop_rate), or set mask.feature_weight=0."
+        )
+
+
+class _Dropouts(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.outputs: list[Tensor] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = function(*args, **(kwargs or {}))
+        if function is F.dropout and kwargs["p"] and kwargs["training"]:
+            self.outputs.append(output)
+        return output
 
 
 def _check_starting_weights(run: Run, session: Session) -> None:

@@ -172,6 +172,12 @@ def test_features_need_a_linear_layer(configure, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+def test_features_behind_a_functional_dropout_are_refused(configure):
+    model = "model.name=test_resnet", "model.stem=imagenet", "data.resize=32", "+model.arguments.drop_rate=0.2"
+    with pytest.raises(UserError, match=r"F\.dropout"):
+        train_arms(configure(*model, "mask.teacher=baseline", "mask.feature_weight=4"))
+
+
 def test_a_fused_run_with_features_and_relative_rates_resumes_exactly(configure, tmp_path):
     teacher = "mask.teacher=baseline", "mask.feature_weight=4"
     config = configure("optimizer=adamw", "optimizer.relative=true", *teacher, "kernel=auto", "data.train_limit=32")
