@@ -1,9 +1,9 @@
 """Reaching a goal with the least error: a sparsity for each layer."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import NamedTuple
 
-from maskconv.compression.goals import Goal
+from maskconv.compression.goals import Goal, Left
 from maskconv.compression.study import Study
 from maskconv.masks.patterns import Pattern
 
@@ -17,18 +17,22 @@ class Point(NamedTuple):
     error: float
 
 
-def choose_sparsities(study: Study, present: Mapping[str, float], pattern: Pattern, goal: Goal) -> dict[str, float]:
-    """A sparsity for each layer, at least its `present` one. The layers that cannot be fitted keep theirs."""
-    saved = sum(goal.price(name, 0) - goal.price(name, sparsity) for name, sparsity in present.items())
+Curves = Mapping[str, Mapping[float, float]]
+
+
+def choose_sparsities(
+    present: Mapping[str, float], fittable: Container[str], goal: Goal, errors: Callable[[], Curves]
+) -> dict[str, float]:
+    """A sparsity for each layer, at least its `present` one. `errors` is called only if the goal can be reached."""
+    saved = sum(goal.price(name, Left()) - goal.price(name, Left(1 - share)) for name, share in present.items())
     prices = {
-        name: {level: goal.price(name, level) for level in (sparsity, *LEVELS) if level >= sparsity}
+        name: {level: goal.price(name, Left(1 - level)) for level in (sparsity, *LEVELS) if level >= sparsity}
         for name, sparsity in present.items()
-        if name in study.layers
+        if name in fittable
     }
     goal.check(saved + sum(price[present[name]] - min(price.values()) for name, price in prices.items()))
-    errors = survey(study, prices, pattern)
     curves = {
-        name: [Point(level, price, errors[name].get(level, 0.0)) for level, price in by_level.items()]
+        name: [Point(level, price, errors()[name].get(level, 0.0)) for level, price in by_level.items()]
         for name, by_level in prices.items()
     }
     return {**present, **allocate(curves, goal.share * goal.total - saved, goal.linear)}

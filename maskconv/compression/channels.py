@@ -1,51 +1,56 @@
 """Reaching a goal with the least error by removing coupled channels: those that their readers can best do without."""
 
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from maskconv.compression.goals import Goal
+from maskconv.compression.goals import Goal, Left
 from maskconv.compression.patches import as_matrix
 from maskconv.compression.study import Study
 from maskconv.masks.channels import Channels
-from maskconv.masks.channels.graph import Group, Member
+from maskconv.masks.channels.graph import Group
 from maskconv.masks.layers import Masks
 from maskconv.masks.make import Method
 from maskconv.masks.patterns import filter_shape
 
 
-def choose_channels(study: Study, method: Method, channels: Channels, goal: Goal) -> Masks:
-    # A head that runs only in training has no say.
-    seen = [Group(group.ids, [m for m in group.members if m.name in study.sites]) for group in channels.groups]
-    groups = [group for group in seen if group.members and all(m.name in study.layers for m in group.members)]
+def choose_channels(
+    study: Study, method: Method, channels: Channels, goal: Goal, costs: Callable[[], Mapping[str, Tensor]]
+) -> Masks:
+    """`costs` gives `reading_costs`, and is called only if the goal can be reached."""
+    groups = _fittable(study, channels)
     steps = [_step(group) if channels.step(group) == 1 else channels.step(group) for group in groups]
     widths = _Widths(method, goal)
     for group, step in zip(groups, steps, strict=True):
         widths.remove(group, group.ids.shape[1] - step)
     goal.check(widths.saved)
-    costs = _reading_costs(study, {member.name for group in groups for member in group.members if not member.writes})
-    ranked = [_summed(group, costs).view_as(group.ids).sort() for group in groups]
-    widths, gone = _Widths(method, goal), [0] * len(groups)
+    ranked = [_summed(group, costs()).view_as(group.ids).sort() for group in groups]
+    errors = [[0, *each.values.double().sum(0).cumsum(0).tolist()] for each in ranked]
+    widths, gone, wanted = _Widths(method, goal), [0] * len(groups), goal.share * goal.total
 
-    def left(index: int) -> int:
-        return groups[index].ids.shape[1] - gone[index]
+    def next_step(index: int) -> tuple[float, int, int] | None:
+        """The error for the saving, the group and the count. A measured price may fall only after several steps."""
+        left = groups[index].ids.shape[1] - gone[index]
+        for count in range(left % steps[index] or steps[index], left - steps[index] + 1, steps[index]):
+            if (saving := widths.saving(groups[index], count)) > 0:
+                error = errors[index][gone[index] + count] - errors[index][gone[index]]
+                return error / min(saving, wanted - widths.saved), index, count
+        return None
 
-    def going(index: int) -> int:
-        return left(index) % steps[index] or steps[index]
-
-    def error_for_saving(index: int) -> float:
-        error = ranked[index].values[:, gone[index] :][:, : going(index)].sum()
-        return float(error) / max(widths.saving(groups[index], going(index)), 1e-30)
-
-    while widths.saved < goal.share * goal.total and (
-        candidates := [index for index, step in enumerate(steps) if left(index) > step]
-    ):
-        index = min(candidates, key=error_for_saving)
-        widths.remove(groups[index], going(index))
-        gone[index] += going(index)
+    while widths.saved < wanted and (offers := list(filter(None, map(next_step, range(len(groups)))))):
+        _, index, count = min(offers)
+        widths.remove(groups[index], count)
+        gone[index] += count
     dead = (group.ids.gather(1, ranked[index].indices[:, : gone[index]]) for index, group in enumerate(groups))
     return channels.masks(method.layers, dead)
+
+
+def _fittable(study: Study, channels: Channels) -> list[Group]:
+    # A head that runs only in training has no say.
+    seen = [Group(group.ids, [m for m in group.members if m.name in study.sites]) for group in channels.groups]
+    return [group for group in seen if group.members and all(m.name in study.layers for m in group.members)]
 
 
 def _step(group: Group) -> int:
@@ -53,10 +58,11 @@ def _step(group: Group) -> int:
     return 8 if group.size // group.parts % 8 == 0 and group.size // group.parts >= 64 else 1
 
 
-def _reading_costs(study: Study, names: set[str]) -> dict[str, Tensor]:
+def reading_costs(study: Study, channels: Channels) -> dict[str, Tensor]:
     """The error of the model's output for each input channel that a layer loses, scaled by one run of the model."""
+    readers = {member.name for group in _fittable(study, channels) for member in group.members if not member.writes}
     costs = {}
-    for name, problem in study.problems(names, "Measuring channels"):
+    for name, problem in study.problems(readers, "Measuring channels"):
         layer = study.layers[name]
         _, inputs, taps = filter_shape(layer)
         cost = problem.channel_costs(taps).view(-1, inputs)
@@ -67,7 +73,7 @@ def _reading_costs(study: Study, names: set[str]) -> dict[str, Tensor]:
     return costs
 
 
-def _summed(group: Group, costs: dict[str, Tensor]) -> Tensor:
+def _summed(group: Group, costs: Mapping[str, Tensor]) -> Tensor:
     total = torch.zeros(group.size)
     for member in group.members:
         if not member.writes:
@@ -76,33 +82,31 @@ def _summed(group: Group, costs: dict[str, Tensor]) -> Tensor:
 
 
 class _Widths:
-    """The share of each layer's output and input channels that is left. Its price goes with their product."""
+    """What is left of each masked layer, and how much that saves."""
 
     def __init__(self, method: Method, goal: Goal) -> None:
-        self._shapes = {
-            name: (*filter_shape(layer)[:2], getattr(layer, "groups", 1)) for name, layer in method.layers.items()
-        }
-        self._prices = {name: goal.price(name, 0) for name in method.layers}
-        self._left: dict[tuple[str, bool], float] = defaultdict(lambda: 1.0)
+        shapes = {name: (*filter_shape(layer), getattr(layer, "groups", 1)) for name, layer in method.layers.items()}
+        self._widths = {name: (inputs * groups, outputs) for name, (outputs, inputs, _, groups) in shapes.items()}
+        self._price, self._left = goal.price, defaultdict[str, Left](Left)
         self.saved = 0.0
 
     def saving(self, group: Group, count: int) -> float:
-        return sum(self._saving(member, share) for member, share in self._shares(group, count))
+        after = self._without(group, count)
+        return sum(self._price(name, self._left[name]) - self._price(name, left) for name, left in after.items())
 
     def remove(self, group: Group, count: int) -> None:
-        for member, share in self._shares(group, count):
-            self.saved += self._saving(member, share)
-            self._left[member.name, member.writes] -= share
+        self.saved += self.saving(group, count)
+        self._left.update(self._without(group, count))
 
-    def _saving(self, member: Member, share: float) -> float:
-        return self._prices[member.name] * share * self._left[member.name, not member.writes]
-
-    def _shares(self, group: Group, count: int) -> list[tuple[Member, float]]:
-        """The share of its channels that each masked member loses with `count` from each part of the group."""
-        shares = []
+    def _without(self, group: Group, count: int) -> dict[str, Left]:
+        """What is left of the masked members without `count` more channels of each part of the group."""
+        after: dict[str, Left] = {}
+        lost = count * group.parts / group.size
         for member in group.members:
-            if member.name in self._shapes:
-                outputs, inputs, groups = self._shapes[member.name]
-                lost = len(member.indices) * count * group.parts / group.size
-                shares.append((member, lost / (outputs if member.writes else inputs * groups)))
-        return shares
+            if member.name in self._widths:
+                _, inputs, outputs = after.get(member.name, self._left[member.name])
+                share = lost * member.indices.numel() / self._widths[member.name][member.writes]
+                after[member.name] = (
+                    Left(1, inputs, outputs - share) if member.writes else Left(1, inputs - share, outputs)
+                )
+        return after

@@ -1,95 +1,63 @@
 """Many forward passes of any model, taken together from one layer to the next.
 
-Fitting layers in order needs each layer's input after the layers before it have changed. Running the model again for
-each would take time quadratic in its depth, and a traced graph would exclude many models. So each pass has a thread as
-its coroutine, which a hook holds in front of the wanted layer. Only one thread runs at a time.
+Fitting layers in order needs each layer's input after the layers before it have changed. So each batch has a replay
+that waits in front of the layer. Where that cannot deliver, the model runs again, which is right but slower.
 """
 
-import ctypes
-import platform
-import threading
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
-from queue import SimpleQueue
+from collections.abc import Hashable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from maskconv.compression.samples import for_model
-from maskconv.utils.calling import call, tensors_in
+from maskconv.compression.calls import Call, Intercepted, Operation
+from maskconv.compression.samples import for_model, run
+from maskconv.compression.tape import Replay, Tape
+from maskconv.utils.calling import tensors_in
+from maskconv.utils.private import tree_flatten
 
 
-class _Abandoned(BaseException):
-    """Unwinds a pass whose rest nobody needs."""
+class Passes:
+    """Ask for weights in the order of their calls. Between two requests, the model's tensors may change in place."""
 
-
-class _Pass(threading.Thread):
-    def __init__(self, model: nn.Module, input: Any) -> None:
-        super().__init__(daemon=True)
-        self._model, self._input = model, input
-        self._orders: SimpleQueue[nn.Module | None] = SimpleQueue()
-        self._answers: SimpleQueue[Tensor | BaseException | None] = SimpleQueue()
-        self._wanted: nn.Module | None = None
-        self._ended = False
-        self.start()
-
-    def advance(self, layer: nn.Module) -> Tensor | None:
-        """Run up to `layer` and return its input, or None if the pass ends without reaching it."""
-        if self._ended:
-            return None
-        self._orders.put(layer)
-        answer = self._answers.get()
-        self._ended = not isinstance(answer, Tensor)
-        if isinstance(answer, BaseException):
-            raise answer
-        return answer
-
-    def close(self) -> None:
-        self._orders.put(None)
-        self.join()
-
-    def run(self) -> None:
-        try:
-            with suppress(_Abandoned), torch.no_grad():
-                self._await_order()
-                call(self._model, for_model(self._input, self._model))
-            self._answers.put(None)
-        except BaseException as error:  # whatever it is, the caller is waiting for an answer
-            self._answers.put(error)
-
-    def meet(self, layer: nn.Module, input: Tensor) -> None:
-        if layer is self._wanted:
-            self._answers.put(input)
-            self._await_order()
-
-    def _await_order(self) -> None:
-        self._wanted = self._orders.get()
-        if self._wanted is None:
-            raise _Abandoned
-
-
-class Passes(ExitStack):
-    """A context in which `inputs_of` is asked for `layers` in the order in which the model calls them."""
-
-    def __init__(self, model: nn.Module, layers: Iterable[nn.Module], inputs: list[Any]) -> None:
-        super().__init__()
+    def __init__(self, model: nn.Module, inputs: list[Any]) -> None:
         self._model, self._inputs = model, inputs
-        self._passes: list[_Pass] = []
-        for layer in layers:
-            self.enter_context(layer.register_forward_pre_hook(_hold, with_kwargs=True))
+        self._tapes: dict[Hashable, Tape] = {}
+        self._replays: dict[int, Replay] = {}
 
-    def inputs_of(self, layer: nn.Module, count: int) -> list[Tensor | None]:
-        """What reaches `layer` in the first `count` passes. Those that have not begun catch up."""
-        for input in self._inputs[len(self._passes) : count]:
-            self._passes.append(_Pass(self._model, input))
-            self.callback(self._passes[-1].close)
-        inputs = [each.advance(layer) for each in self._passes[:count]]
-        if platform.libc_ver()[0] == "glibc":  # it keeps what threads have freed, which nearly doubles the memory
-            ctypes.CDLL(None).malloc_trim(0)
-        return inputs
+    def tape(self, batch: int) -> Tape:
+        if (form := _form(self._inputs[batch])) not in self._tapes:
+            self._tapes[form] = Tape(self._model, self._inputs[batch])
+        return self._tapes[form]
+
+    def calls(self, batch: int, weight: Tensor) -> list[Call]:
+        """Every call with `weight` in the pass of one batch."""
+        if (waiting := self._replay(batch).up_to(weight)) is not None:
+            return [waiting.as_call()]
+        calls = []
+
+        def collect(operation: Operation) -> Any:
+            if operation.weight is weight:
+                found = operation.as_call()
+                calls.append(found._replace(input=found.input.clone()))
+            return operation.run()
+
+        run(self._model, self._inputs[batch], Intercepted(collect))
+        return calls
+
+    def outputs(self, batch: int, changed: Tensor) -> list[Tensor]:
+        """The model's tensors, where nothing before the call with the weight `changed` has changed."""
+        replay = self._replay(batch)
+        outputs = None if replay.up_to(changed) is None else replay.outputs()
+        return tensors_in(run(self._model, self._inputs[batch])) if outputs is None else outputs
+
+    def _replay(self, batch: int) -> Replay:
+        if batch not in self._replays:
+            self._replays[batch] = Replay(self.tape(batch), for_model(self._inputs[batch], self._model))
+        return self._replays[batch]
 
 
-def _hold(layer: nn.Module, args: Any, kwargs: Any) -> None:
-    if isinstance(current := threading.current_thread(), _Pass):
-        current.meet(layer, tensors_in((args, kwargs))[0])
+def _form(input: Any) -> Hashable:
+    """Equal for inputs that differ only in the values of their tensors."""
+    leaves, structure = tree_flatten(dict(input) if isinstance(input, Mapping) else input)
+    forms = ((x.shape, x.dtype, x.is_contiguous()) if isinstance(x, Tensor) else id(x) for x in leaves)
+    return str(structure), *forms

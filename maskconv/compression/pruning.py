@@ -1,27 +1,26 @@
 """Pruning a trained model from a few batches, without labels or training."""
 
 import math
+import sys
 import warnings
 from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from maskconv.compression.allocation import choose_sparsities
-from maskconv.compression.channels import choose_channels
-from maskconv.compression.goals import Goal, fewer_macs, fewer_weights, less_time
-from maskconv.compression.patches import as_matrix, from_matrix
-from maskconv.compression.samples import read_inputs
-from maskconv.compression.study import Study, studying
-from maskconv.conv import masked_layers
-from maskconv.masks.layers import Masks, get_masks, listing, mask_of, set_masks
-from maskconv.masks.make import MaskWarning, Method, PatternChoice, list_reasons
+from maskconv.compression.compressor import Compressor
+from maskconv.compression.goals import fewer_macs, fewer_weights
+from maskconv.compression.speedup import less_time
+from maskconv.compression.study import studying
+from maskconv.masks.channels.cutting import WeightLayer
+from maskconv.masks.layers import get_masks, listing
+from maskconv.masks.make import MaskWarning, PatternChoice, list_reasons
 from maskconv.masks.patterns import NOfM, Pattern, find_pattern
-from maskconv.surgery.convert import Model, convert
-from maskconv.utils.arguments import as_patterns, check_share
-from maskconv.utils.calling import copy_model, unwrap
+from maskconv.surgery.convert import Model
+from maskconv.utils.arguments import check_share
+from maskconv.utils.calling import unwrap
 
 
 def compress(
@@ -46,41 +45,27 @@ def compress(
         batches: Inputs or (input, target) pairs, like those that the model will meet. Targets are not used.
         sparsity: The share of the weights to remove, under any pattern. Give this, `macs` or `speedup`.
         macs: The share of the model's multiply-accumulates to remove.
-        speedup: How many times as fast the model should run the first batch here, by its layers' measured times.
+        speedup: How many times as fast the model should run the first batch here. Channels count as shrunk.
         pattern: As in `make_masks`. "N:M" needs no goal.
         exclude: Names or glob patterns of layers, or of the blocks that hold them, whose weights must not change.
+            Frozen layers among trainable ones stay as they are too.
         linear: Prune `nn.Linear` layers too. They are fitted in either case.
-        samples: How many inputs to take from `batches`. By default 2,048, or as many batches as reach 150 MB.
+        samples: Take batches until they hold so many inputs. By default 2,048, or until they reach 150 MB.
     """
-    found = find_pattern(pattern)
-    share = _check_goal(sparsity, macs, speedup, found)
-    exclude = as_patterns(exclude)
+    share = _check_goal(sparsity, macs, speedup, find_pattern(pattern))
+    options: dict[str, Any] = {"exclude": exclude, "linear": linear, "samples": samples, "progress": progress}
+    compressor = Compressor(model, batches, pattern=pattern, share=share, **options)
+    study, method = compressor.study, compressor.method
     with studying(model):
-        inputs = read_inputs(batches, samples)
-        study, first = Study(model, inputs, exclude, linear, progress), inputs[0]
-        del inputs  # the study has its own copy
-        method = Method(study.model, share, "magnitude", "uniform", pattern, exclude=exclude, example_input=study.probe)
-        pruned, masks, sparsities = copy_model(study.model), {}, {}
         if speedup is not None:
-            goal: Goal = less_time(method, speedup, first)
+            goal = less_time(study, method, speedup, compressor.for_timing)
         else:
-            goal = fewer_weights(method, share) if macs is None else fewer_macs(method, macs, study.probe)
-        if method.channels is not None:
-            masks = choose_channels(study, method, method.channels, goal)
-            set_masks(pruned, {name: mask for name, mask in masks.items() if name not in study.sites})  # training heads
-        else:
-            _prune_by_magnitude(pruned, study, method)
-            present = {name: layer.sparsity for name, layer in masked_layers(pruned).items() if name in method.layers}
-            fixed = isinstance(found, NOfM)
-            sparsities = dict.fromkeys(present, share) if fixed else choose_sparsities(study, present, found, goal)
-        _fit_in_order(pruned, study, found, sparsities, masks)
-        if method.misfits:
-            share = method.true_sparsity(get_masks(pruned))
-            message = f"The pattern does not fit {listing(method.misfits)}. The true sparsity is {share:.2%}."
-            warnings.warn(f"{message} Left whole:{list_reasons(method.misfits)}", MaskWarning, stacklevel=2)
-        # Weights that were made in inference mode can be written only there.
-        with torch.inference_mode(any(map(Tensor.is_inference, model.parameters()))):
-            convert(unwrap(model), exclude, linear=linear).load_state_dict(pruned.state_dict())
+            goal = fewer_weights(method, share) if macs is None else fewer_macs(study, macs)
+    pruned = compressor.compressed(goal)
+    _report(pruned, compressor, None if macs or speedup else share)
+    # Weights that were made in inference mode can be written only there.
+    with torch.inference_mode(any(map(Tensor.is_inference, model.parameters()))):
+        compressor.converted(unwrap(model)).load_state_dict(pruned.state_dict())
     return model
 
 
@@ -100,31 +85,21 @@ def _check_goal(sparsity: float | None, macs: float | None, speedup: float | Non
     return 1 - 1 / speedup
 
 
-def _prune_by_magnitude(pruned: Any, study: Study, method: Method) -> None:
-    """The layers that cannot be fitted lose the goal's share of their smallest weights."""
-    if others := [name for name in method.layers if name not in study.layers]:
-        masks = method.masks()
-        set_masks(pruned, {name: masks[name] for name in others})
-        warnings.warn(
-            f"{listing(others)} cannot be fitted, and lose their smallest weights instead. They are never called, "
-            "share or transform their weight, or have their own forward. To keep them whole, exclude them.",
-            MaskWarning,
-            stacklevel=3,
-        )
-
-
-def _fit_in_order(pruned: Any, study: Study, pattern: Pattern, sparsities: dict[str, float], masks: Masks) -> None:
-    """Each layer makes up for the error of those before it, so the ones that stay dense are fitted too."""
-    for name, problem in study.problems(study.layers, "Fitting layers", pruned):
-        layer = pruned.get_submodule(name)
-        if sparsities.get(name):
-            weight, live = problem.prune(study.selector(name, pattern), sparsities[name])
-        else:
-            mask: Tensor = masks.get(name, torch.ones_like(layer.weight, dtype=torch.bool))
-            live = as_matrix(mask if (old := mask_of(layer)) is None else mask & old, layer)
-            weight = problem.fit(live)
-        # Nothing is lost behind the last layer, so there the least squares are best as they are.
-        last = name == next(reversed(study.layers))
-        study.write(pruned, name, problem, weight if last else problem.recalibrated(weight))
-        if name in sparsities or name in masks:
-            layer.set_mask(from_matrix(live, layer))
+def _report(pruned: nn.Module, compressor: Compressor, sparsity: float | None) -> None:
+    """Say what went of the whole model, and warn where that is not what the user may think."""
+    method = compressor.method
+    weights = {layer.weight: layer for layer in pruned.modules() if isinstance(layer, WeightLayer)}
+    total = sum(map(Tensor.numel, weights))
+    gone = 1 - sum(int(weight.count_nonzero()) for weight in weights) / total
+    said = f"{gone:.1%} of all the weights in convolutions and linear layers are removed."
+    if compressor.study.progress:
+        frozen = compressor.study.frozen
+        print(said + f" Frozen, and left as they are: {listing(frozen)}." * bool(frozen), file=sys.stderr)
+    if method.misfits:
+        share = method.true_sparsity(get_masks(pruned))
+        message = f"The pattern does not fit {listing(method.misfits)}. The true sparsity is {share:.2%}."
+        warnings.warn(f"{message} Left whole:{list_reasons(method.misfits)}", MaskWarning, stacklevel=3)
+    in_linear = sum(weight.numel() for weight, layer in weights.items() if isinstance(layer, nn.Linear)) / total
+    if sparsity and gone < sparsity / 2 and in_linear > 0.5 and not compressor.linear:
+        hint = f"Linear layers hold {in_linear:.0%} of them, and linear=True prunes those too."
+        warnings.warn(f"Only {said} {hint}", MaskWarning, stacklevel=3)

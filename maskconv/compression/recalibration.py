@@ -8,12 +8,14 @@ import torch
 from torch import nn
 
 from maskconv.compression.progress import counted
-from maskconv.compression.samples import explaining_batches, for_model, in_pieces, read_inputs
+from maskconv.compression.samples import explaining_batches, for_model, joined, read_inputs
 from maskconv.compression.study import studying
 from maskconv.surgery.convert import Model
 from maskconv.utils.arguments import check_module
 from maskconv.utils.calling import call, copy_model, tensors_in, unwrap
 from maskconv.utils.private import _BatchNorm
+
+_LEAST_SAMPLES = 32  # in one pass, as the variance within a smaller one is too low
 
 
 def recalibrate(model: Model, batches: Iterable[Any], *, samples: int = 2048, progress: bool = True) -> Model:
@@ -35,8 +37,9 @@ def recalibrate(model: Model, batches: Iterable[Any], *, samples: int = 2048, pr
         norm.momentum = count / max(seen[norm], 1)
 
     with studying(model):
-        inputs, copy = list(in_pieces(read_inputs(batches, samples))), copy_model(unwrap(model))
+        copy = copy_model(unwrap(model))
         copy.eval()
+        inputs = list(joined(read_inputs(batches, samples, copy), _LEAST_SAMPLES))
         for norm in _norms(copy):
             norm.training = True
             norm.register_forward_pre_hook(weigh, with_kwargs=True)

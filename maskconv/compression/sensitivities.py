@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from maskconv.compression.samples import read_inputs
 from maskconv.compression.study import Study, studying
 from maskconv.masks.make import Method, PatternChoice
 from maskconv.masks.patterns import CoupledChannels, NOfM, find_pattern
@@ -20,7 +19,7 @@ _ROUNDS = 4  # of the solver, from one sparsity to the next
 
 @dataclass(frozen=True, repr=False)
 class Sensitivity:
-    """By layer and sparsity, the squared error of the model's output as a share of its square. It prints as a table."""
+    """By layer and sparsity, the squared error of the model's output as a share of its variance. Prints as a table."""
 
     errors: dict[str, dict[float, float]]
 
@@ -78,8 +77,8 @@ def sensitivity(
     ]
     errors: dict[str, dict[float, float]] = {}
     with studying(model):
-        study = Study(model, read_inputs(batches, samples), exclude, linear, progress)
-        method = Method(study.model, 0, pattern=pattern, exclude=exclude)
+        study = Study(model, batches, exclude, linear, samples, progress)
+        method = Method(study.masked, 0, pattern=pattern, exclude=study.exclude)
         for name, problem in study.problems(method.layers, "Measuring layers"):
             reached = itertools.islice(
                 problem.path(study.selector(name, method.pattern), ramp), _ROUNDS - 1, None, _ROUNDS

@@ -12,7 +12,10 @@ from torch import Tensor
 
 Select = Callable[[Tensor, float], Tensor]
 """From scores and a sparsity to a mask."""
+Pair = tuple[Tensor, Tensor]
+"""Patches, and the dense model's from the same places."""
 
+_BAND = 384  # rows of a covariance that are summed at once
 _PENALTY = 0.7  # ADMM's rho, beside a diagonal of ones
 _ROUNDS = 20
 
@@ -23,13 +26,15 @@ class Problem:
     Args:
         importance: What a squared error in each filter's output costs.
         centred: The layer has a bias, or a batch norm after it, that can take up the mean error.
+        unseen: Pairs from other samples, for `unseen_error`. They are read after `pairs`.
     """
 
     def __init__(
-        self, weight: Tensor, pairs: Iterable[tuple[Tensor, Tensor]], importance: Tensor, centred: bool
+        self, weight: Tensor, pairs: Iterable[Pair], importance: Tensor, centred: bool, unseen: Iterable[Pair] = ()
     ) -> None:
         self.weight = weight
         gram, cross, dense_variance, count = self._gather(pairs, centred)
+        self._unseen = [(patches, weight @ dense.mT) for patches, dense in unseen]
         # In these units every entry has a variance near 1 and every filter counts alike, so magnitudes can be compared.
         self._rows = _floored_root(importance).view(*weight.shape[:2], 1)
         columns = _floored_root((gram.diagonal(dim1=1, dim2=2)[:, None] + dense_variance) / 2)
@@ -43,7 +48,7 @@ class Problem:
         if not self._pull.isfinite().all():
             raise ValueError("A layer's inputs or gradients overflow. Check the batches' scale, and avoid float16.")
 
-    def _gather(self, pairs: Iterable[tuple[Tensor, Tensor]], centred: bool) -> tuple[Tensor, Tensor, Tensor, int]:
+    def _gather(self, pairs: Iterable[Pair], centred: bool) -> tuple[Tensor, Tensor, Tensor, int]:
         """The patches' covariance with themselves and with the dense output, and the dense patches' variance."""
         groups, _, size = self.weight.shape
         gram, cross = self.weight.new_zeros(groups, size, size), torch.zeros_like(self.weight)
@@ -54,7 +59,9 @@ class Problem:
                 origins = torch.stack([each.mean(1, keepdim=True) for each in pair])
             patches, dense = both = torch.stack(pair).sub_(origins)
             output = self.weight @ dense.mT
-            gram.baddbmm_(patches.mT, patches)
+            for start in range(0, size, _BAND):  # the upper triangle is enough
+                band = patches[..., start : start + _BAND]
+                gram[:, start : start + _BAND, start:].baddbmm_(band.mT, patches[..., start:])
             cross.baddbmm_(output, patches)
             sums += centred * both.sum(2, keepdim=True)
             squares += dense.square().sum(1, keepdim=True)
@@ -64,20 +71,20 @@ class Problem:
         mean, dense_mean = sums / count
         output_mean = self.weight @ dense_mean.mT
         self._means, self._output_variance = origins + sums / count, output_squares / count - output_mean.square()
-        gram.div_(count).baddbmm_(mean.mT, mean, alpha=-1)
+        gram.triu_().add_(gram.triu(1).mT).div_(count).baddbmm_(mean.mT, mean, alpha=-1)
         cross.div_(count).baddbmm_(output_mean, mean, alpha=-1)
         return gram, cross, squares / count - dense_mean.square(), count
 
     def path(self, select: Select, sparsities: Iterable[float]) -> Iterator[tuple[Tensor, Tensor]]:
         """The weights and their mask after one round at each of `sparsities`."""
         identity = torch.eye(self._hessian.shape[1], device=self._hessian.device)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(self._hessian + _PENALTY * identity))
+        factor = torch.linalg.cholesky(identity.mul_(_PENALTY) + self._hessian)
         sparse, debt = self._start, torch.zeros_like(self._start)
         for sparsity in sparsities:
-            wish = (self._pull + _PENALTY * (sparse - debt)) @ inverse + debt
+            wish = _solve(torch.add(self._pull, sparse - debt, alpha=_PENALTY), factor).add_(debt)
             mask = select(wish.square(), sparsity)
             sparse = wish * mask
-            debt = wish - sparse
+            debt = wish.sub_(sparse)
             yield sparse / self._units, mask
 
     def prune(self, select: Select, sparsity: float) -> tuple[Tensor, Tensor]:
@@ -90,7 +97,7 @@ class Problem:
         used = mask.any(1, keepdim=True)
         hessian = self._hessian * used * used.mT
         hessian.diagonal(dim1=1, dim2=2).add_(~used[:, 0])
-        weight = torch.cholesky_solve((self._pull * used).mT, torch.linalg.cholesky(hessian)).mT / self._units * mask
+        weight = _solve(self._pull * used, torch.linalg.cholesky(hessian)) / self._units * mask
         return weight if torch.equal(mask, used & mask.any(2, keepdim=True)) else self._refine(weight, mask, 40)
 
     def _refine(self, weight: Tensor, mask: Tensor, rounds: int) -> Tensor:
@@ -120,6 +127,12 @@ class Problem:
         change = weight * self._units - self._start
         return float((change @ self._hessian * change).sum())
 
+    def unseen_error(self, weight: Tensor, offset: Tensor) -> float:
+        """The weighted squared error of `weight`, with `offset` added, on the samples that no fit has seen."""
+        offset = offset.view_as(self._rows)
+        misses = (torch.baddbmm(offset - output, weight, patches.mT) for patches, output in self._unseen)
+        return sum(float((miss * self._rows).square().sum()) for miss in misses)
+
     def offset(self, weight: Tensor) -> Tensor:
         """What each filter's output lacks on average with `weight`."""
         return (self.weight @ self._means[1].mT - weight @ self._means[0].mT).flatten()
@@ -131,7 +144,7 @@ class Problem:
         """
         costs = []
         for weight, hessian in zip(self._start, self._hessian, strict=True):
-            inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian))
+            inverse = _solve(torch.eye(len(hessian), device=weight.device), torch.linalg.cholesky(hessian))
             left = torch.arange(len(hessian) // taps, device=weight.device)
             cost, at_once = weight.new_zeros(len(left)), max(1, len(left) // 24)
             while len(left):
@@ -146,6 +159,12 @@ class Problem:
                 inverse = inverse[kept][:, kept].addmm_(coupling[:, kept].T, correction, alpha=-1)
             costs.append(cost)
         return torch.cat(costs)
+
+
+def _solve(rows: Tensor, factor: Tensor) -> Tensor:
+    """`rows` times the inverse of the matrix with this Cholesky factor. MPS has no `cholesky_solve` in torch 2.9."""
+    half = torch.linalg.solve_triangular(factor, rows.mT, upper=False)
+    return torch.linalg.solve_triangular(factor.mT, half, upper=True).mT
 
 
 def _floored_root(squares: Tensor) -> Tensor:

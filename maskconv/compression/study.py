@@ -1,5 +1,7 @@
 """A frozen copy of a model with its calibration data, which poses each layer's problem and measures a change."""
 
+import itertools
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -7,22 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from maskconv.compression.outputs import Yardstick
 from maskconv.compression.passes import Passes
 from maskconv.compression.patches import as_matrix, from_matrix, sample_patches
 from maskconv.compression.progress import counted
-from maskconv.compression.samples import explaining_batches, for_model, in_pieces, sample_count
+from maskconv.compression.samples import batches_for, explaining_batches, read_inputs, run, sample_count
 from maskconv.compression.sites import find_sites
-from maskconv.compression.solver import Problem, Select
-from maskconv.masks.layers import get_masks, mask_of, set_masks
-from maskconv.masks.patterns import Pattern
-from maskconv.surgery.classes import has_own_forward
-from maskconv.surgery.convert import convert, select_layers
+from maskconv.compression.solver import Pair, Problem, Select
+from maskconv.compression.tape import agree
+from maskconv.conv import MaskedLayer
+from maskconv.masks.layers import get_masks, listing, set_masks
+from maskconv.masks.patterns import Pattern, filter_shape
+from maskconv.surgery.classes import stock_class
+from maskconv.surgery.convert import convert, restore, select_layers
 from maskconv.surgery.shrink.folding import editable_layers
 from maskconv.utils.arguments import check_module
-from maskconv.utils.calling import call, copy_model, kept_random_state, tensors_in, unwrap
+from maskconv.utils.calling import copy_model, kept_random_state, tensors_in, unwrap
 
-_PAUSED_BYTES = 2e9  # of activations in the passes that wait, which limits the samples at a layer
-_PROBE_SAMPLES = 64
+_WAITING_BYTES = 2e9  # of activations in the passes that wait, which limits the samples at a layer
+_PROBE_SAMPLES, _PROBE_ELEMENTS = 64, 2**21  # the model runs on either of these for each layer
+_DRAWS = 128  # samples for the importances, each with a random direction of its own
+_RERUN_SAMPLES = 256  # at least, where the model must run again for each layer
+_CHUNK = 2048  # patches that are summed at once
 
 
 @contextmanager
@@ -39,65 +47,126 @@ def studying(model: nn.Module) -> Iterator[None]:
 
 
 class Study:
-    """Make and use it inside `studying`. The arguments are those of `compress`."""
+    """Make and use it inside `studying`. The arguments are those of `compress`.
 
-    def __init__(self, model: nn.Module, inputs: list[Any], exclude: list[str], linear: bool, progress: bool) -> None:
-        self.model = convert(copy_model(unwrap(model)), exclude, linear=linear, kernel="dense")
-        self.model.eval()  # a model's own `train` may return nothing
-        set_masks(self.model.requires_grad_(False), get_masks(self.model))
-        self.inputs, self.progress = list(in_pieces(inputs)), progress
-        self.probe = self.inputs[0][:_PROBE_SAMPLES] if isinstance(self.inputs[0], Tensor) else self.inputs[0]
+    Attributes:
+        frozen: The frozen layers of a model that has trainable ones. They join `exclude`.
+        masked: A converted copy, in whose masks every zero is pruned.
+        model: The same with stock layers, which is the one that runs.
+        layers: Those of its layers whose weights can be fitted, in the order of their calls.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Iterable[Any],
+        exclude: list[str],
+        linear: bool,
+        samples: int | None,
+        progress: bool,
+    ) -> None:
+        self.frozen = _frozen_layers(unwrap(model), exclude, linear)
+        self.exclude, self.progress = [*exclude, *self.frozen], progress
+        self.masked = convert(copy_model(unwrap(model)), self.exclude, linear=linear, kernel="dense")
+        self.masked.eval()  # a model's own `train` may return nothing
+        set_masks(self.masked.requires_grad_(False), get_masks(self.masked))
+        self.model = as_stock(self.masked)
+        self.inputs = read_inputs(batches, samples, self.model)
+        self._probes = min(
+            batches_for(self.inputs, _PROBE_SAMPLES),
+            batches_for(self.inputs, _PROBE_ELEMENTS, lambda input: sum(map(Tensor.numel, tensors_in(input)))),
+            max(1, len(self.inputs) // 2),
+        )
         with explaining_batches():
-            self._expected = self._outputs()
-        if not len(self._expected):
-            raise ValueError(
-                "The model must return floating-point tensors, such as logits, or a tuple or dict of them."
-            )
-        if not self._expected.isfinite().all() or not self._expected.any():
-            raise ValueError("The model's output is zero or not finite on these batches. Check them and the weights.")
-        self.sites = find_sites(self.model, self.inputs)
-        plain = {
-            layer
-            for layer in editable_layers(self.model)
-            if not has_own_forward(type(layer)) and getattr(layer, "weight_transform", None) is None
+            outputs = [tensors_in(run(self.model, input)) for input in self.inputs[: self._probes]]
+        self._yardstick = Yardstick([[tensor.clone() for tensor in each] for each in outputs])
+        _refuse_memory(self.model, self.inputs[0], outputs[0])
+        self.sites = find_sites(self.model, self.inputs[: batches_for(self.inputs, _DRAWS)], self._yardstick)
+        plain = {layer for layer in editable_layers(self.model) if not isinstance(layer, MaskedLayer)}
+        chosen = select_layers(self.model, self.exclude, linear=True)
+        self.layers: dict[str, Any] = {
+            name: chosen[name] for name, site in self.sites.items() if site.regular and chosen.get(name) in plain
         }
-        chosen = select_layers(self.model, exclude, linear=True)
-        # The layers whose weights can be fitted, in the order of their calls.
-        self.layers: dict[str, Any] = {name: chosen[name] for name in self.sites if chosen.get(name) in plain}
+        for name, layer in self.layers.items():
+            if isinstance(masked := self.masked.get_submodule(name), MaskedLayer) and not layer.weight.all():
+                masked.set_mask(layer.weight != 0)
 
     def problems(
         self, names: Iterable[str], label: str, pruned: nn.Module | None = None
     ) -> Iterator[tuple[str, Problem]]:
-        """Each layer's problem in turn. With `pruned`, the patches are what that model delivers by then."""
+        """Each layer's problem in turn. With `pruned`, a copy of `model`, the patches are what that delivers by then.
+
+        The first samples are held out: to check a fit, or else to measure the model's error.
+        """
         wanted = set(names)
-        names = [name for name in self.layers if name in wanted]
         models = [self.model] if pruned is None else [pruned, self.model]
-        # A survey leaves out the samples on which it measures, as the error is lower on those that were fitted.
-        inputs = self.inputs[1:] if pruned is None and len(self.inputs) > 1 else self.inputs
-        with ExitStack() as stack:
-            passes = [stack.enter_context(Passes(model, map(model.get_submodule, names), inputs)) for model in models]
-            for name in counted(names, label, self.progress):
-                count = self._passes_that_fit(name)
-                arrived = [
-                    each.inputs_of(model.get_submodule(name), count) for each, model in zip(passes, models, strict=True)
-                ]
+        passes = [Passes(model, self.inputs) for model in models]
+        self._passes = passes[-1]
+        try:
+            for name in counted([name for name in self.layers if name in wanted], label, self.progress, self._work):
                 layer, site = self.layers[name], self.sites[name]
                 weight = as_matrix(layer.weight, layer).to(torch.float32, copy=True)
-                patches = max(2048, weight.shape[2]) * (4 if pruned is None else 8)
-                pairs = _patch_pairs(layer, arrived[0], arrived[-1], patches)
-                problem = Problem(weight, pairs, site.importance, site.norm is not None or layer.bias is not None)
-                del arrived, pairs
-                yield name, problem
+                patches = max(2048, weight.shape[2]) * 4 * len(models)
+                batches = range(self._batches_at(name, patches, len(models)))
+                if pruned is None and len(batches) > self._probes:
+                    batches = batches[self._probes :]
+                # Rows that the pruned model picks are not the dense one's, so it is compared with itself there.
+                sources = [(each, model.get_submodule(name).weight) for each, model in zip(passes, models, strict=True)]
+                unseen: list[Pair] = []
+                pairs = self._pairs(sources[: 2 - site.picked], batches, patches, None if pruned is None else unseen)
+                yield name, Problem(weight, _in_chunks(pairs), site.importance, self._is_centred(name), unseen)
+        finally:
+            del self._passes
 
-    def _passes_that_fit(self, name: str) -> int:
+    def _work(self, name: str) -> float:
+        """Roughly, in multiply-accumulates: the passes through the layer, its covariance and its solution."""
+        outputs, inputs, taps = filter_shape(self.layers[name])
+        site, entries = self.sites[name], inputs * taps
+        patches = min(site.positions * len(self.inputs), 8 * max(2048, entries))
+        return 3 * site.macs * len(self.inputs) + entries**2 * (patches + 30 * outputs) + 1e9
+
+    def _batches_at(self, name: str, patches: int, models: int) -> int:
         """Late layers have few positions and need many samples. Their activations are small enough for that."""
-        later = list(self.sites.values())[list(self.sites).index(name) :]
-        held = 4 * max(site.bytes for site in later) * sample_count(self.inputs[0])  # two models, with shortcuts
-        return max(2, int(_PAUSED_BYTES // max(held, 1)))
+        held, names = self._passes.tape(0).held, list(self.layers)
+        if id(self.layers[name].weight) not in held:
+            enough = math.ceil(patches / max(self.sites[name].positions, 1))
+            return min(len(self.inputs), max(enough, batches_for(self.inputs, _RERUN_SAMPLES)))
+        most = max(held.get(id(self.layers[later].weight), 0) for later in names[names.index(name) :])
+        room = _WAITING_BYTES / (models * most) * _bytes(self.inputs[0])
+        return max(1, sum(total <= room for total in itertools.accumulate(map(_bytes, self.inputs))))
+
+    def _pairs(
+        self, sources: list[tuple[Passes, Tensor]], batches: range, patches: int, unseen: list[Pair] | None
+    ) -> Iterator[Pair]:
+        """About so many patches from all calls in `batches`. Those of the first samples go to `unseen` instead."""
+        samples = sum(sample_count(self.inputs[batch]) for batch in batches)
+        waiting = held_out = 0 if unseen is None else min(64, max(1, samples // 16))
+        for batch in batches:
+            arrived = [passes.calls(batch, weight) for passes, weight in sources]
+            size = sample_count(self.inputs[batch])
+            held, waiting = min(size, waiting), max(0, waiting - size)
+            alike = [[call.input.shape for call in calls] for calls in (arrived[0], arrived[-1])]
+            values = sum(call.input.numel() for call in arrived[0])
+            for seed, calls in enumerate(zip(*arrived[: 1 + (alike[0] == alike[1])], strict=True), start=1000 * batch):
+                share = calls[0].input.numel() / max(values, 1)
+                if held and share and unseen is not None:
+                    count = math.ceil(_CHUNK * share * held / held_out)
+                    found = [sample_patches(call, count, seed, (0, held / size)) for call in calls]
+                    unseen.append((found[0], found[-1]))
+                if held < size and share:
+                    count = math.ceil(patches * share * (size - held) / (samples - held_out))
+                    found = [sample_patches(call, count, seed, (held / size, 1)) for call in calls]
+                    yield found[0], found[-1]
+
+    def _is_centred(self, name: str) -> bool:
+        return self.layers[name].bias is not None or self.sites[name].mean is not None
+
+    def live(self, name: str) -> Tensor:
+        """Which of a layer's weights may stay. A zero counts as pruned, as it is in a restored or exported model."""
+        return self.layers[name].weight != 0
 
     def selector(self, name: str, pattern: Pattern) -> Select:
-        layer = self.layers[name]
-        live = mask_of(layer)
+        layer, live = self.layers[name], None if (kept := self.live(name)).all() else kept
 
         def select(scores: Tensor, sparsity: float) -> Tensor:
             mask = pattern.select(pattern.pool(from_matrix(scores, layer), live, layer), sparsity, layer)
@@ -105,46 +174,95 @@ class Study:
 
         return select
 
-    def write(self, model: nn.Module, name: str, problem: Problem, weight: Tensor) -> None:
-        """Give the layer `name` of `model` a solution of its problem."""
-        model.load_state_dict(self._changes(name, problem, weight), strict=False)
+    def offset(self, name: str, problem: Problem, weight: Tensor) -> Tensor:
+        """What can be added to each filter's output to make up for the mean error of `weight`."""
+        return problem.offset(weight) * self._is_centred(name)
+
+    def write(self, model: nn.Module, name: str, weight: Tensor, offset: Tensor) -> None:
+        """Give the layer `name` of `model`, or of a copy of it, a solution of its problem."""
+        for tensor, value in self._changes(model, name, weight, offset):
+            tensor.copy_(value)
 
     def error_with(self, name: str, problem: Problem, weight: Tensor) -> float:
-        """The squared error of the model's output, as a share of its square, if this layer alone has `weight`."""
-        changes = self._changes(name, problem, weight)
-        kept = {key: self.model.state_dict()[key].clone() for key in changes}
-        self.model.load_state_dict(changes, strict=False)
-        try:
-            return self._error()
-        finally:
-            self.model.load_state_dict(kept, strict=False)
+        """The squared error of the model's output, as a share of its variance, if this layer alone has `weight`.
 
-    def _error(self) -> float:
-        outputs = self._outputs()
-        if outputs.shape != self._expected.shape:  # a detector may find other objects
-            return 1.0
-        return float((outputs - self._expected).square().sum() / self._expected.square().sum())
+        Ask while `problems` waits at the layer.
+        """
+        with ExitStack() as undo:
+            for tensor, value in self._changes(self.model, name, weight, self.offset(name, problem, weight)):
+                undo.callback(tensor.copy_, tensor.clone())
+                tensor.copy_(value)
+            changed = self.layers[name].weight
+            return self._yardstick.error([self._passes.outputs(batch, changed) for batch in range(self._probes)])
 
-    def _changes(self, name: str, problem: Problem, weight: Tensor) -> dict[str, Tensor]:
-        layer, norm = self.layers[name], self.sites[name].norm
-        changes = {f"{name}.weight": from_matrix(weight, layer)}
+    def _changes(self, model: nn.Module, name: str, weight: Tensor, offset: Tensor) -> list[tuple[Tensor, Tensor]]:
+        layer: Any = model.get_submodule(name)
+        changes = [(layer.weight, from_matrix(weight, layer))]
         if layer.bias is not None:
-            changes[f"{name}.bias"] = layer.bias + problem.offset(weight)
-        elif norm is not None:
-            changes[f"{norm}.running_mean"] = self.model.get_buffer(f"{norm}.running_mean") - problem.offset(weight)
-        return {key.lstrip("."): value for key, value in changes.items()}
-
-    def _outputs(self) -> Tensor:
-        outputs = tensors_in(call(self.model, for_model(self.probe, self.model)))
-        return torch.cat([x.flatten().float() for x in outputs if x.is_floating_point()] or [torch.empty(0)])
+            changes.append((layer.bias, layer.bias + offset))
+        elif (mean := self.sites[name].mean) is not None:
+            changes.append((model.get_buffer(mean), model.get_buffer(mean) - offset))
+        return changes
 
 
-def _patch_pairs(
-    layer: Any, inputs: list[Tensor | None], dense_inputs: list[Tensor | None], count: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    for seed, (input, dense) in enumerate(zip(inputs, dense_inputs, strict=True)):
-        if input is not None and dense is not None and input.numel():
-            each = -(-count // len(inputs))
-            patches = sample_patches(layer, input, each, seed)
-            paired = dense is not input and dense.shape == input.shape  # a pruned detector may pick other regions
-            yield patches, sample_patches(layer, dense, each, seed) if paired else patches
+def as_stock(model: nn.Module) -> nn.Module:
+    """A copy in which the masked layers that compute nothing of their own are stock layers."""
+    model = copy_model(model)
+    for layer in model.modules():
+        plain = isinstance(layer, MaskedLayer) and layer.weight_transform is None and layer.own_conv is None
+        if plain and stock_class(type(layer)) is not None and not list(layer.children()):
+            restore(layer)
+    return model
+
+
+def _frozen_layers(model: nn.Module, exclude: list[str], linear: bool) -> list[str]:
+    """Among trainable layers, a frozen one holds constants, as a box decoder or a Fourier front end does."""
+
+    def trains(layer: nn.Module) -> bool:
+        return any(parameter.requires_grad for parameter in layer.parameters())
+
+    if not any(map(trains, select_layers(model, exclude, linear=linear).values())):
+        return []
+    return [name for name, layer in select_layers(model, exclude, linear=True).items() if not trains(layer)]
+
+
+def _refuse_memory(model: nn.Module, input: Any, outputs: list[Tensor]) -> None:
+    """A model that remembers its last call cannot be run again for a layer, nor compared with itself."""
+
+    def state() -> dict[str, list[Tensor]]:
+        return {
+            f"{prefix}.{name}".lstrip("."): [tensor.clone() for tensor in tensors_in(value)]
+            for prefix, module in model.named_modules()
+            for name, value in (vars(module) | module._buffers).items()
+            if name not in ("_parameters", "_buffers", "_modules")
+        }
+
+    if agree(outputs, tensors_in(run(model, input))):
+        return
+    before = state()
+    run(model, input)
+    names = [name for name, tensors in state().items() if not agree(tensors, before.get(name, []))]
+    kept = f"keeps state in {listing(names)}" if names else "has a counter or a random generator of its own"
+    raise ValueError(
+        f"The model gives another output when it gets the same batch again: it {kept}. "
+        "Wrap it in a module whose forward resets that, and then takes a whole sequence."
+    )
+
+
+def _bytes(input: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(input))
+
+
+def _in_chunks(pairs: Iterable[Pair]) -> Iterator[Pair]:
+    """Small batches give few patches each, and a product of those would wait for the memory."""
+    pending = iter(pairs)
+    while True:
+        chunk, count = [], 0
+        for pair in pending:
+            chunk.append(pair)
+            if (count := count + pair[0].shape[1]) >= _CHUNK:
+                break
+        if not count:
+            return
+        patches, dense = zip(*chunk, strict=True)
+        yield torch.cat(patches, 1), torch.cat(dense, 1)

@@ -1,7 +1,7 @@
 """`compress`, `recalibrate` and `sensitivity` on small networks and generated images."""
 
 import copy
-import threading
+import itertools
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import maskconv
-from maskconv.compression import goals, samples, study
+from maskconv.compression import samples, speedup, study
 
 
 class Network(nn.Module):
@@ -94,14 +94,15 @@ def test_macs_are_removed_as_asked_and_channels_shrink(batches, pattern):
 
 
 def test_a_speedup_is_sought_only_where_the_clock_shows_one(batches, monkeypatch):
-    def clock(work, device):
-        """The model takes 10 s. Its transposed layer takes 6 s when dense, and each other one 0.5 s at any sparsity."""
+    def seconds(work):
+        """The transposed layer takes 6 s when dense, and each other convolution 0.8 s at any sparsity."""
         called = []
         with nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.append(module)):
             work()
-        return 10 if len(called) > 1 else 6 * (1 - called[0].sparsity) if called[0].transposed else 0.5
+        layers = [layer for layer in called if hasattr(layer, "transposed")]
+        return sum(6 * (1 - getattr(layer, "sparsity", 0)) if layer.transposed else 0.8 for layer in layers)
 
-    monkeypatch.setattr(goals, "_seconds", clock)
+    monkeypatch.setattr(speedup, "_seconds", lambda works, *_, **__: list(map(seconds, works)))
     model = maskconv.compress(settled(batches), batches, speedup=1.5)
     assert {name for name, mask in maskconv.get_masks(model).items() if not mask.all()} == {"tail.1.0"}
     assert model.tail[1][0].sparsity == pytest.approx(0.6, abs=0.001)  # the first level that saves 3.33 s
@@ -109,23 +110,38 @@ def test_a_speedup_is_sought_only_where_the_clock_shows_one(batches, monkeypatch
         maskconv.compress(settled(batches), batches, speedup=3)
 
 
+def test_a_speedup_by_channels_is_that_of_the_whole_shrunk_model(batches, monkeypatch):
+    """On this clock a model takes its MACs, and a fixed time that no layer's own time shows."""
+    dense, now = settled(batches), itertools.count()
+    fixed = maskconv.summary(dense, batches[0]).macs
+
+    def seconds(model):
+        return fixed + maskconv.summary(model, batches[0]).macs
+
+    monkeypatch.setattr(speedup, "_now", lambda _: next(now))
+    monkeypatch.setattr(speedup, "_seconds", lambda works, _: [seconds(work.args[0]) for work in works])
+    model = maskconv.compress(copy.deepcopy(dense), batches, speedup=1.5, pattern="channel")
+    assert seconds(dense) / seconds(maskconv.shrink(model, batches[0])) == pytest.approx(1.5, rel=0.05)
+    with pytest.raises(ValueError, match=r"speedup=2.5 needs a saving of 60.0%.* at most 4\d"):
+        maskconv.compress(dense, batches, speedup=2.5, pattern="channel")
+
+
 def test_the_real_clock_refuses_a_speedup_out_of_reach(batches):
     with pytest.raises(ValueError, match="speedup=1000 needs"):
         maskconv.compress(nn.Sequential(nn.Conv2d(3, 4, 1), nn.Upsample(scale_factor=16)), batches, speedup=1000)
 
 
-def test_only_the_weights_change_and_labels_and_batch_size_do_not_matter(batches):
+def test_only_the_weights_change_and_labels_do_not_matter(batches):
     dense = settled(batches).train()
     dense.stem.requires_grad_(False)
-    state, threads, inputs = torch.get_rng_state(), threading.active_count(), torch.cat(batches)
+    state, inputs = torch.get_rng_state(), torch.cat(batches)
     first = maskconv.compress(copy.deepcopy(dense), batches, 0.6, exclude="stem")
     with torch.inference_mode(), torch.autocast("cpu"):
-        pairs = ((x, "no label") for x in torch.cat([inputs, inputs]).split(7))
+        pairs = ((x, "no label") for x in torch.cat([inputs, inputs]).split(64))
         second = maskconv.compress(dense, pairs, 0.6, exclude="stem", samples=256)
     assert second is dense
     assert_same_state(second, first.state_dict())
     assert torch.equal(torch.get_rng_state(), state)
-    assert threading.active_count() == threads
     assert all(module.training for module in second.modules())
     assert (type(second.stem[0]), second.stem[0].weight.requires_grad) == (nn.Conv2d, False)
     assert second.branch[0][0].kernel == "auto"
@@ -151,18 +167,18 @@ def test_pruned_weights_stay_pruned_and_count_towards_the_goal(batches):
 def test_passes_that_start_late_to_save_memory_give_as_good_a_result(batches, monkeypatch):
     dense = settled(batches)
     whole = maskconv.compress(copy.deepcopy(dense), batches, 0.7)
-    monkeypatch.setattr(samples, "_PIECE", 32 * 3 * 8 * 8)
-    monkeypatch.setattr(study, "_PAUSED_BYTES", 1e6)
-    counts, inputs_of = [], study.Passes.inputs_of
-    monkeypatch.setattr(study.Passes, "inputs_of", lambda *a: counts.append(len(r := inputs_of(*a))) or r)
-    assert error(maskconv.compress(copy.deepcopy(dense), batches, 0.7), dense) < 2 * error(whole, dense)
+    monkeypatch.setattr(study, "_WAITING_BYTES", 4e5)
+    counts, batches_at = [], study.Study._batches_at
+    monkeypatch.setattr(study.Study, "_batches_at", lambda *a: counts.append(batches_at(*a)) or counts[-1])
+    model = maskconv.compress(copy.deepcopy(dense), torch.cat(batches).split(32), 0.7)
+    assert error(model, dense) < 2 * error(whole, dense)
     assert (min(counts), max(counts)) == (2, 8)
 
 
 def test_large_inputs_are_limited_unless_a_number_is_given(batches, monkeypatch):
     monkeypatch.setattr(samples, "_MOST_BYTES", 1.5 * batches[0].nbytes)
     assert [len(x) for x in samples.read_inputs(batches, None)] == [64, 64]
-    assert [len(x) for x in samples.read_inputs(batches, 200)] == [64, 64, 64, 8]
+    assert [len(x) for x in samples.read_inputs(batches, 150)] == [64, 64, 64]
 
 
 class Standardised(nn.Conv1d):
@@ -191,18 +207,19 @@ def test_layers_that_cannot_be_fitted_are_named_and_pruned_by_magnitude():
 
 
 @pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
-def test_a_failure_deep_in_a_pass_leaves_the_model_and_no_thread(batches, failure):
-    def fail(*_):
-        if threading.current_thread() is not threading.main_thread():
-            raise failure("inside the model")
+def test_a_failure_after_the_first_fits_leaves_the_model(batches, failure, monkeypatch):
+    def write(self, model, name, *solution):
+        if name == "fc":
+            raise failure("at the last layer")
+        unpatched(self, model, name, *solution)
 
-    model, threads = settled(batches), threading.active_count()
-    model.branch.register_forward_hook(fail)
+    model, unpatched = settled(batches), study.Study.write
+    monkeypatch.setattr(study.Study, "write", write)
     state = copy.deepcopy(model.state_dict())
-    with pytest.raises(failure, match="inside the model"):
+    with pytest.raises(failure, match="at the last layer"):
         maskconv.compress(model, batches, 0.5)
     assert_same_state(model, state)
-    assert (type(model.stem[0]), threading.active_count()) == (nn.Conv2d, threads)
+    assert type(model.stem[0]) is nn.Conv2d
 
 
 @pytest.mark.parametrize(
@@ -222,7 +239,7 @@ def test_a_failure_deep_in_a_pass_leaves_the_model_and_no_thread(batches, failur
         ({"sparsity": 0.5, "batches": [torch.full((2, 3, 8, 8), 1e30)]}, "overflow"),
         ({"sparsity": 0.5, "batches": torch.ones(2, 3, 8, 8)}, r"write \[images\]"),
         ({"sparsity": 0.5, "batches": [torch.full((2, 3, 8, 8), torch.nan)]}, "NaN"),
-        ({"sparsity": 0.5, "batches": [torch.ones(2, 3, 8, 8, dtype=torch.uint8)]}, "uint8"),
+        ({"sparsity": 0.5, "batches": [torch.ones(2, 3, 8, 8, dtype=torch.uint8)]}, "uint8|Byte"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_layer_is_measured(batches, keywords, message, capsys):
@@ -245,8 +262,7 @@ def test_it_follows_the_models_device_and_dtype(batches, device, dtype, pattern)
     assert {(p.device.type, p.dtype) for p in model.parameters()} == {(device, dtype)}
 
 
-def test_recalibration_is_torchs_update_bn_without_dropout(batches, monkeypatch, capsys):
-    monkeypatch.setattr(samples, "_PIECE", batches[0].numel())
+def test_recalibration_is_torchs_update_bn_without_dropout(batches, capsys):
     model = maskconv.prune(nn.Sequential(nn.Dropout(), settled(batches)), 0.5)
     expected = copy.deepcopy(model[1])
     torch.optim.swa_utils.update_bn(batches, expected)

@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 from maskconv.compression.allocation import Point, allocate
+from maskconv.compression.passes import Passes
 from maskconv.compression.patches import as_matrix, from_matrix, sample_patches
 from maskconv.compression.solver import Problem
 from maskconv.masks.ranking import keep_best
 
 
+@pytest.mark.filterwarnings("ignore:Using padding=.same")
 @given(st.data(), st.integers(1, 3), st.booleans(), st.integers(1, 3), st.booleans())
 def test_patches_times_filters_are_the_layers_output(data, dims, transposed, groups, batched):
     def sizes(low, high):
@@ -24,12 +26,15 @@ def test_patches_times_filters_are_the_layers_output(data, dims, transposed, gro
         settings["output_padding"] = tuple(stride - 1 for stride in settings["stride"])
     else:
         settings["padding_mode"] = data.draw(st.sampled_from(["zeros", "reflect", "circular"]))
+        if data.draw(st.booleans()):
+            settings |= {"padding": "same", "stride": 1}
     kind = getattr(nn, f"Conv{'Transpose' * transposed}{dims}d")
     layer = kind(2 * groups, 3 * groups, groups=groups, bias=False, **settings)
     input = torch.randn(*[2] * batched, 2 * groups, *sizes(5, 6))
     expected = layer(input).movedim(-dims - 1, -1).flatten(0, -2)
     matrix = as_matrix(layer.weight, layer)
-    found = (sample_patches(layer, input, 10**6, 0) @ matrix.mT).transpose(0, 1).flatten(1)
+    (call,) = Passes(layer, [input]).calls(0, layer.weight)
+    found = (sample_patches(call, 10**6, 0) @ matrix.mT).transpose(0, 1).flatten(1)
     torch.testing.assert_close(found, expected)
     assert torch.equal(from_matrix(matrix, layer), layer.weight)
 
