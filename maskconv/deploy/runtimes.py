@@ -48,9 +48,7 @@ class OnnxModel(nn.Module):
         named = {name: kwargs.pop(name) for name in self._inputs if name in kwargs}
         others, tensors = [name for name in self._inputs if name not in named], tensors_in((args, kwargs))
         if len(tensors) != len(others):
-            raise TypeError(
-                f"{self.path} takes {', '.join(self._inputs)}, not {len(named) + len(tensors)} tensors."
-            )
+            raise TypeError(f"{self.path} takes {', '.join(self._inputs)}, not {len(named) + len(tensors)} tensors.")
         named |= zip(others, tensors, strict=True)
         arrays = self._run({name: tensor.contiguous().numpy(force=True) for name, tensor in named.items()})
         outputs: dict[str, Tensor] = dict(zip(self._outputs, map(torch.from_numpy, arrays), strict=True))

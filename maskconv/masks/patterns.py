@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from maskconv.masks.budgets import live_count
 from maskconv.masks.layers import weight_of
 from maskconv.masks.ranking import keep_best
 from maskconv.utils.arguments import check_count, look_up
+from maskconv.utils.examples import check_other_inputs
 
 
 def by_filter(values: Tensor, layer: nn.Module) -> Tensor:
@@ -130,13 +131,16 @@ class CoupledChannels(Pattern):
         multiple: Each layer that loses channels keeps the nearest multiple of this many, such as 8 or 16.
         exact: If false, channels go even where cutting them out changes the outputs, as under a layer norm.
             Then call `shrink` with `exact=False` too, and fine-tune.
+        other_inputs: A list of more examples, for the paths through the model that the first does not take.
     """
 
     multiple: int = 1
     exact: bool = True
+    other_inputs: Sequence[Any] = field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_count("multiple", self.multiple)
+        check_other_inputs(self.other_inputs)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from maskconv.surgery.compact import load_compact, save_compact
 from maskconv.surgery.convert import convert, restore
 from maskconv.surgery.prune import prune
-from maskconv.surgery.shrink import NothingToShrink, load_shrunk, shrink
+from maskconv.surgery.shrink import NothingToShrink, shrink
+from maskconv.surgery.shrink.loading import load_shrunk
 from maskconv.surgery.summary import LayerSummary, Summary, summary
 
 __all__ = [

@@ -54,6 +54,11 @@ def check_arguments(model: nn.Module, example: Example) -> None:
         )
 
 
+def check_other_inputs(examples: Sequence[Example]) -> None:
+    if not isinstance(examples, list | tuple) or not all(map(tensors_in, examples)):
+        raise TypeError(f"other_inputs must be a list of example inputs, not {examples!r:.60}.")
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode without gradients. Each module's mode and the random state are as before afterwards."""

@@ -100,6 +100,7 @@ FOLLOWED = {
     "focus": lambda: lambda x: torch.cat([x[..., ::2, ::2], x[..., 1::2, ::2]], 1),
     "stack": lambda: lambda x: torch.stack([x, 1 - x.square()], -1).amax(-1),
     "tokens": lambda: lambda x: x.flatten(2).mT.roll(1, 1).softmax(1).mT.unflatten(2, (6, 6)),
+    "a stack of matrices": lambda: lambda x: x @ x,
     "in place": lambda: lambda x: x.clone().unsqueeze_(2).transpose_(1, 2).relu_()[:, 0],
     "other samples": lambda: lambda x: x + x[torch.arange(len(x)).flip(0)],
     "pooled": lambda: lambda x: x * F.interpolate(F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 4), size=6),
@@ -136,7 +137,7 @@ PINNED = {
     "index": (lambda x: x[:, list(range(16))[::-1]], "through getitem"),
     "assignment": (overwriting, "through setitem"),
     "padded channels": (lambda x: F.pad(x, (0, 0, 0, 0, 1, 1)), "through pad"),
-    "matrix product": (lambda x: x @ x, "through matmul"),
+    "matrix product": (lambda x: (x.movedim(1, 3) @ torch.ones(16, 16)).movedim(3, 1), "through matmul"),
     "plain tensor": (lambda x: x * torch.arange(16).view(16, 1, 1), "tensor that cannot be cut"),
     "mean": (lambda x: x - x.mean(1, keepdim=True), r"mixed with others.*CoupledChannels\(exact=False\)"),
 }
@@ -249,13 +250,42 @@ class Unreached(Auxiliary):
         return super().forward(x)
 
 
-def test_a_head_that_the_example_does_not_reach_is_named():
-    with pytest.warns(MaskWarning, match=r"'extra\.0': it is never called"):
-        model = maskconv.prune(Unreached(), 0.5, pattern="channel", example_input=IMAGES)
-    with pytest.warns(MaskWarning, match=r"'extra\.0', 'extra\.3' never ran"):
-        maskconv.shrink(model, IMAGES)
+def test_channels_stay_for_a_head_that_the_example_does_not_reach():
+    with pytest.raises(ValueError, match=r"'first': its channels may reach 'extra\.0', which never ran"):
+        maskconv.prune(Unreached(), 0.5, pattern="channel", example_input=IMAGES)
     example = IMAGES, torch.zeros(2, 4)
-    maskconv.shrink(model, example).train()(*example)
+    model = maskconv.prune(Unreached(), 0.5, pattern="channel", example_input=example)
+    with pytest.warns(maskconv.NothingToShrink, match=r"'first': .*'extra\.0', which never ran"):
+        maskconv.shrink(model, IMAGES).train()(*example)
+    small = maskconv.shrink(model, example)
+    assert small.first.out_channels == 8
+    small.train()(*example)
+
+
+class BySize(nn.Module):
+    """Large images take another layer, which reads more channels than any tensor on the other path has."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 8, 1), nn.ReLU(), nn.Conv2d(8, 16, 1))
+        self.heads = nn.ModuleList([nn.Conv2d(16, 4, 1), nn.Conv2d(32, 4, 3, padding=1)])
+
+    def forward(self, x):
+        x = self.body(x)
+        return self.heads[1](torch.cat([x, x.relu()], 1)) if x.shape[-1] > 16 else self.heads[0](x)
+
+
+def test_only_the_channels_next_to_an_unreached_layer_stay_until_an_input_reaches_it():
+    large = torch.randn(1, 3, 20, 20)
+    with pytest.warns(MaskWarning, match=r"'body\.2': its channels may reach 'heads\.1'"):
+        few = maskconv.prune(BySize(), 0.5, pattern="channel", example_input=IMAGES)
+    many = maskconv.prune(BySize(), 0.5, pattern=CoupledChannels(other_inputs=[large]), example_input=IMAGES)
+    for model, others, widths in [(few, [], [4, 16]), (many, [large], [4, 8])]:
+        small = maskconv.shrink(model, IMAGES, other_inputs=others)
+        assert [layer.out_channels for layer in small.body[::2]] == widths
+        torch.testing.assert_close([small(IMAGES), small(large)], [model(IMAGES), model(large)])
+    with pytest.raises(TypeError, match="other_inputs must be a list"):
+        maskconv.shrink(many, IMAGES, other_inputs=large)
 
 
 def backbone():

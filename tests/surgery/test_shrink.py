@@ -3,6 +3,7 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 import torch_pruning
 import torchvision
 from hypothesis import given
@@ -124,6 +125,37 @@ def test_before_zero_padding_only_a_constant_of_zero_can_go(size):
     model[1].bias.detach()[4] = -5
     with pytest.warns(maskconv.MaskWarning, match="'3' still reads"):
         assert shrunk(model, (1, 3, size, size), (1, 3, 9, 9))[0].out_channels == 5
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.pad(x, [0, x.shape[3] // 20, 0, 0]),
+        lambda x: F.pad(x, [0, 1, 0, 0]) if x.shape[3] % 2 else x,
+        lambda x: F.lp_pool2d(x, 2, x.shape[3] // 4),
+        lambda x: F.avg_pool2d(x, x.shape[3] // 4, divisor_override=1),
+        lambda x: F.lp_pool2d(x, 2, 3, ceil_mode=True),
+        lambda x: x / x.shape[3],
+        lambda x: x.unflatten(3, (2, -1)).flatten(3) / x.shape[3],
+    ],
+    ids=["padding of nothing", "padding if odd", "lp pool", "sum pool", "clipped", "scaled", "scaled and even"],
+)
+def test_a_constant_that_depends_on_the_size_is_not_folded(function):
+    model = chain(Applying(function), nn.Conv2d(6, 4, 1), nn.Conv2d(4, 2, 1))
+    kill(model[0], filters=[1, 4])
+    kill(model[4], filters=[0])
+    with pytest.warns(maskconv.MaskWarning, match="'0': "):
+        small = shrunk(model, (1, 3, 8, 8), (1, 3, 21, 24))
+    assert (small[0].out_channels, small[4].out_channels) == (6, 3)
 
 
 def test_a_live_filter_that_is_off_for_the_example_stays():

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from maskconv.masks.budgets import live_count
-from maskconv.masks.channels.graph import INEXACT, OUTPUT, SINGLE, UNEQUAL, Graph, Group, Member
+from maskconv.masks.channels.attention import PROJECTIONS, SplitAttention, split_attention
+from maskconv.masks.channels.graph import INEXACT, OUTPUT, SINGLE, UNEQUAL, Graph, Group, Member, Slot
 from maskconv.masks.channels.tracing import trace
 from maskconv.masks.channels.trial import try_removal
 from maskconv.masks.layers import Layers, Masks, weight_of
@@ -27,9 +28,10 @@ class Channels:
 
     def __init__(self, probe: Probe, example_input: Any, pattern: CoupledChannels) -> None:
         self._multiple = pattern.multiple
-        example = probe.example(example_input)
+        examples = [probe.example(each) for each in (example_input, *pattern.other_inputs)]
+        split_attention(probe.model)
         try:
-            self._graph = graph = trace(probe.model, example, lambda name, _: name in probe.layers, pattern.exact)
+            self._graph = graph = trace(probe.model, examples, lambda name, _: name in probe.layers, pattern.exact)
         except Exception as error:
             raise ValueError(
                 f"maskconv cannot follow the channels of this model ({type(error).__name__}: {error}). "
@@ -44,7 +46,7 @@ class Channels:
         generator = torch.Generator().manual_seed(0)
         orders = (torch.rand(group.ids.shape, generator=generator).argsort() for group in groups)
         halves = [group.ids[order < self._going(group, 0.5)] for group, order in zip(groups, orders, strict=True)]
-        dead = try_removal(probe.model, example, graph, graph.among(halves))
+        dead = try_removal(probe.model, graph, graph.among(halves))
         # A group of which nothing could go here would only spoil the balances later.
         for group in groups:
             if not dead[group.ids].any():
@@ -69,7 +71,7 @@ class Channels:
         for group in self.groups:
             members = [member for member in group.members if member.name in layers]
             strength = _strength(group, members, layers, scores).view_as(group.ids)
-            going = self._going(group, min(sparsities[member.name] for member in members if member.writes))
+            going = self._going(group, min(sparsities[member.name] for member in _deciding(members)))
             order = strength.argsort(dim=1, descending=True, stable=True)
             dead.append(group.ids.gather(1, order[:, order.shape[1] - going :]))
         return self.masks(layers, dead)
@@ -87,8 +89,14 @@ class Channels:
 
 def _pin_at_unmasked_layers(graph: Graph, probe: Probe) -> None:
     """A layer without a mask may read a dead channel only if `shrink` can fold it into the layer's bias."""
+    masked_heads = {
+        Slot(f"{name}.{projection}".lstrip("."), "writes")
+        for name, module in probe.model.named_modules()
+        if isinstance(module, SplitAttention) and module.out_proj in probe.layers.values()
+        for projection in PROJECTIONS
+    }
     for slot, ids in graph.slots.items():
-        if slot.role == "holds" or slot.name in probe.layers:
+        if slot.role == "holds" or slot.name in probe.layers or slot in masked_heads:
             continue
         if slot.role == "reads":
             if not graph.exact or (reading := graph.readings.get(slot.name)) is None:
@@ -107,22 +115,27 @@ def _misfits(graph: Graph, layers: Layers) -> dict[str, str]:
     return misfits
 
 
+def _deciding(members: list[Member]) -> list[Member]:
+    """The writers, or else the readers: the heads of an `nn.MultiheadAttention` are masked only where they are read."""
+    return [member for member in members if member.writes] or members
+
+
 def _strength(group: Group, members: list[Member], layers: Layers, scores: Mapping[str, Tensor]) -> Tensor:
-    """The summed score of the weights that go with each channel, or -inf if its filters are pruned already."""
-    strength = torch.zeros(group.size, dtype=torch.float64)
-    written = torch.zeros(group.size, dtype=torch.bool)
-    for member in members:
+    """The summed score of the weights that go with each channel, or -inf if it is pruned already."""
+
+    def by_channel(member: Member, values: Tensor) -> Tensor:
         layer = layers[member.name]
-        values = by_filter(scores[member.name], layer)
-        pruned = values.isneginf()
-        values = values.masked_fill(pruned, 0)
+        values = by_filter(values, layer)
         if member.writes:
             sums = values.sum((1, 2))
-            written[member.channels] |= ~pruned.flatten(1).all(1).cpu()[member.indices]
         else:
             sums = values.unflatten(0, (getattr(layer, "groups", 1), -1)).sum((1, 3)).flatten()
-        strength.index_add_(0, member.channels, sums.cpu().double()[member.indices])
-    return strength.masked_fill(~written, -torch.inf)
+        totals = torch.zeros(group.size, dtype=torch.float64)
+        return totals.index_add_(0, member.channels, sums.cpu().double()[member.indices])
+
+    strength = torch.stack([by_channel(m, scores[m.name].masked_fill(scores[m.name].isneginf(), 0)) for m in members])
+    live = torch.stack([by_channel(member, ~scores[member.name].isneginf()) for member in _deciding(members)])
+    return strength.sum(0).masked_fill(~live.any(0), -torch.inf)
 
 
 def without_channels(layer: nn.Module, indices: Tensor, writes: bool) -> Tensor:

@@ -1,15 +1,15 @@
 """Finding the live channels of linear, grouped and transposed layers, and cutting channels out of a model."""
 
-import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from maskconv.masks.channels.graph import Slot
+from maskconv.masks.channels.sizes import resizing
 from maskconv.masks.patterns import by_filter, filter_shape
-from maskconv.utils.private import _ConvNd, _NormBase
+from maskconv.utils.private import _ConvNd
 
 WeightLayer = _ConvNd | nn.Linear
 Side = Literal["in", "out"]
@@ -43,18 +43,17 @@ def add_bias(layer: WeightLayer) -> Tensor:
 
 def cut(model: nn.Module, kept: Mapping[Slot, Tensor]) -> None:
     """Leave only the marked channels in each slot, in place. The groups of a layer must lose equally many."""
-    changed = set()
-    for slot, stays in kept.items():
-        owner, _, attribute = slot.name.rpartition(".") if slot.role == "holds" else (slot.name, "", "")
-        changed.add(module := model.get_submodule(owner))
-        if isinstance(module, WeightLayer) and not attribute:
-            _cut_layer(module, slot.role, stays.to(module.weight.device))
-        elif isinstance(held := getattr(module, attribute), Tensor):
-            replace_tensor(module, attribute, held.index_select(slot.axis, stays.nonzero().flatten().to(held.device)))
-        else:
-            setattr(module, attribute, int(stays.sum()))
-    for module in changed:
-        update_sizes(module)
+    with resizing(model):
+        for slot, stays in kept.items():
+            owner, _, attribute = slot.name.rpartition(".") if slot.role == "holds" else (slot.name, "", "")
+            module = model.get_submodule(owner)
+            if isinstance(module, WeightLayer) and not attribute:
+                _cut_layer(module, slot.role, stays.to(module.weight.device))
+            elif isinstance(held := getattr(module, attribute), Tensor):
+                indices = stays.nonzero().flatten().to(held.device)
+                replace_tensor(module, attribute, held.index_select(slot.axis, indices))
+            else:
+                setattr(module, attribute, int(stays.sum()))
 
 
 def _cut_layer(layer: WeightLayer, role: str, kept: Tensor) -> None:
@@ -75,26 +74,3 @@ def replace_tensor(module: nn.Module, name: str, values: Tensor) -> None:
     formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
     copy = values.detach().to(old, copy=True, memory_format=formats.get(values.dim(), torch.contiguous_format))
     setattr(module, name, nn.Parameter(copy, old.requires_grad) if isinstance(old, nn.Parameter) else copy)
-
-
-def update_sizes(module: nn.Module) -> None:
-    """Make the attributes that hold a module's sizes agree with its tensors. `load_shrunk` has only those to go by."""
-    if isinstance(module, nn.Linear):
-        module.out_features, module.in_features = module.weight.shape
-    elif isinstance(module, _ConvNd):
-        module.groups = min(module.groups, len(module.weight))  # only a depthwise layer loses groups
-        module.out_channels, inputs, _ = filter_shape(module)
-        module.in_channels = inputs * module.groups
-    elif isinstance(module, nn.PReLU):
-        module.num_parameters = len(module.weight)
-    elif isinstance(module, _NormBase):
-        lengths = (len(tensor) for tensor in (module.weight, module.running_mean) if tensor is not None)
-        module.num_features = next(lengths, module.num_features)
-    elif isinstance(module, nn.GroupNorm) and module.affine:
-        groups, rest = divmod(len(module.weight), module.num_channels // module.num_groups)
-        module.num_groups = math.gcd(module.num_groups, len(module.weight)) if rest else groups
-        module.num_channels = len(module.weight)
-    elif isinstance(getattr(module, "normalized_shape", None), tuple) and hasattr(module, "weight"):  # any layer norm
-        norm: Any = module
-        if norm.weight is not None and norm.weight.dim() == len(norm.normalized_shape):
-            norm.normalized_shape = tuple(norm.weight.shape)

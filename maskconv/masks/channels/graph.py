@@ -7,7 +7,7 @@ choice of channels to remove is one bool tensor, `dead`, with an entry for each 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -75,8 +75,7 @@ class Graph:
     Attributes:
         balances: Matrices of numbers whose rows must lose equally many, as the groups of a convolution must.
         readings: For each layer that runs in evaluation mode.
-        modes: The values of `training` under which the model ran to its end.
-        called: The modules that ran.
+        runs: Each example, with each value of `training` under which the model ran to its end on it.
         exact: Whether removing free channels that no layer reads keeps the outputs.
         families: For each number, the lowest of those that share a writer or a balance with it.
     """
@@ -85,8 +84,7 @@ class Graph:
     slots: dict[Slot, Tensor]
     balances: list[Tensor]
     readings: dict[str, Reading]
-    modes: list[bool]
-    called: set[str]
+    runs: list[tuple[Any, bool]]
     exact: bool
 
     def __post_init__(self) -> None:

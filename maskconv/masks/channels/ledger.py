@@ -11,6 +11,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from maskconv.masks.channels.cutting import WeightLayer, is_depthwise
 from maskconv.masks.channels.graph import INEXACT, OUTPUT, Graph, Reading, Slot, components
 from maskconv.masks.patterns import filter_shape
+from maskconv.utils.calling import tensors_in
+from maskconv.utils.private import _NormBase
 
 UNKNOWN = 0
 """The number of all channels that no layer writes."""
@@ -58,12 +60,29 @@ class Ledger:
         self._pins: list[tuple[Tensor, str, int]] = []
         self._misused: dict[str, str] = {}
         self._readings: dict[str, Reading] = {}
-        self.stack, self.called = [""], set[str]()  # the modules that are running, and that ever ran
+        self._mixtures = WeakTensorKeyDictionary()
+        self._stack = [""]  # the modules that are running
+        self._at_hand: dict[str, dict[int, Tensor]] = {}  # for each module that ran, the channels that its code held
+        self._used = set[str]()  # the modules whose own tensors were met
 
     def start(self, training: bool) -> None:
-        self.training, self.stack, self._first_pin = training, [""], len(self._pins)
+        self.training, self._stack, self._first_pin = training, [""], len(self._pins)
+
+    def enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._stack.append(name)
+        self._note(tensors_in((args, kwargs)), self._stack[-2:])
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._note(tensors_in(output), self._stack[-2:])
+        self._stack.pop()
+
+    def _note(self, tensors: list[Tensor], modules: list[str]) -> None:
+        found = {id(label.ids): label.ids for x in tensors if (label := self.labels.get(x)) is not None}
+        for name in modules:
+            self._at_hand.setdefault(name, {}).update(found)
 
     def finish(self, outputs: list[Tensor]) -> None:
+        self.meet(outputs)
         # What stops the trace behind the last layer is the decoding of the outputs.
         self._pins[self._first_pin :] = [
             (ids, OUTPUT if calls == self._layer_calls else why, calls)
@@ -80,7 +99,7 @@ class Ledger:
     @property
     def running(self) -> str:
         """The name of the innermost module that is running."""
-        return self.stack[-1]
+        return self._stack[-1]
 
     @property
     def place(self) -> str:
@@ -134,6 +153,12 @@ class Ledger:
 
     def meet(self, tensors: list[Tensor]) -> None:
         """Called before each operation."""
+        self._note(tensors, [self.running])
+        for tensor in tensors:
+            if (name := self.names.get(tensor)) is not None:
+                self._used.add(name.rpartition(".")[0])
+            if (mixture := self._mixtures.get(tensor)) is not None:
+                self.pin(*mixture)
 
     def join(self, ids: Tensor, others: Tensor | None) -> None:
         """Couple channels one to one. None stands for a tensor without a label."""
@@ -150,10 +175,14 @@ class Ledger:
         """The same, for a reason that a cut can bring about as well, since a single channel has no label."""
         self._pins.append((ids, reason, self._layer_calls))
 
-    def mix(self, ids: Tensor) -> None:
-        """Note that other values are computed from these channels. Outputs in training mode may change."""
+    def mix(self, ids: Tensor, into: Any) -> None:
+        """Keep channels from which the tensors `into` are computed, once those are used.
+
+        Outputs in training mode may change.
+        """
         if self.exact and not self.training:
-            self.pin(ids, f"its channels are mixed with others in {self.place}, so removing them needs {INEXACT}")
+            reason = f"its channels are mixed with others in {self.place}, so removing them needs {INEXACT}"
+            self._mixtures.update((tensor, (ids, reason)) for tensor in tensors_in(into))
 
     def read(self, name: str, reading: Reading) -> None:
         self._layer_calls += 1
@@ -166,20 +195,37 @@ class Ledger:
             reading = Reading(reading.ids, constant, reading.values.where(same, torch.nan), absorbs)
         self._readings[name] = reading
 
-    def graph(self, modes: list[bool]) -> Graph:
+    def graph(self, runs: list[tuple[Any, bool]]) -> Graph:
         roots = components(self._size, self._joins)
         slots = {slot: roots[ids] for slot, ids in self._slots.items()}
-        graph = Graph(
-            self._size, slots, [roots[rows] for rows in self.balances], self._readings, modes, self.called, self.exact
-        )
+        graph = Graph(self._size, slots, [roots[rows] for rows in self.balances], self._readings, runs, self.exact)
         for ids, reason, _ in sorted(self._pins, key=lambda pin: pin[1] != OUTPUT):
             graph.pin(roots[ids], reason)
         graph.pin(torch.tensor([UNKNOWN]), _FOREIGN)
         for slot, ids in slots.items():
             if slot.name in self._misused:
                 graph.pin(ids, self._misused[slot.name])
+        for caller, name in self._unreached().items():
+            reason = (
+                f"its channels may reach {name!r}, which never ran. "
+                "Add an input that reaches it to other_inputs, or delete it from the model"
+            )
+            for ids in self._at_hand[caller].values():
+                graph.pin(roots[ids], reason)
         graph.pin((~graph.among(graph.ids_of("reads").values())).nonzero().flatten(), "no layer reads its channels")
         return graph
+
+    def _unreached(self) -> dict[str, str]:
+        """The modules that ran, but left out a layer below them, with that layer. Another input may take that path."""
+        found: dict[str, str] = {}
+        for name, module in self.modules.items():
+            has_channels = isinstance(module, _NormBase) or any(True for _ in module.parameters(recurse=False))
+            if has_channels and name not in self._used and name not in self._at_hand:
+                caller = name
+                while caller not in self._at_hand:
+                    caller = caller.rpartition(".")[0]
+                found.setdefault(caller, name)
+        return found
 
 
 def _is_grouped_norm(module: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from maskconv.masks.channels.cutting import channel_axis, groups_of
 from maskconv.masks.channels.graph import SINGLE, Reading, Slot
 from maskconv.masks.channels.ledger import Label, Ledger
+from maskconv.masks.channels.sizes import head_count
 from maskconv.masks.patterns import filter_shape
 from maskconv.utils.calling import tensors_in
 from maskconv.utils.private import _NormBase
@@ -114,7 +115,7 @@ def _layer(ledger: Ledger, operation: Operation) -> Labels:
     if computed:
         _on_axis(ledger, weight, -weight.dim(), written)
         if not depthwise:
-            ledger.mix(read)
+            ledger.mix(read, operation.result)
     if outputs == 1:
         ledger.hold(written, SINGLE)
     own_bias = bias is None or ledger.layer_of(bias) == name
@@ -188,10 +189,13 @@ def _spatial(ledger: Ledger, operation: Operation) -> Labels:
     if name == "pad":
         pads = list(operation.argument(1, "pad"))
         touched = any(pads[-2 * label.axis - 2 : -2 * label.axis])
-        varies = any(pads) and operation.argument(2, "mode", "constant") == "constant"
+        varies = operation.argument(2, "mode", "constant") == "constant"  # even by nothing, at this size
     else:
         touched = -label.axis <= next((int(digit) for digit in name if digit.isdigit()), operation.input.dim() - 2)
-        varies = name == "grid_sample" or (name.startswith("avg") and _any(operation.argument(3, "padding")))
+        padded = name.startswith("avg") and _any(operation.argument(3, "padding"))
+        sums = name.startswith("lp") or (name.startswith("avg") and operation.argument(6, "divisor_override"))
+        clipped = sums and operation.argument(3 if name.startswith("lp") else 4, "ceil_mode")  # at some size
+        varies = name == "grid_sample" or padded or bool(clipped)
     if touched:
         raise Unfollowed
     if name == "grid_sample" and (grid := ledger.label(operation.argument(1, "grid"))):
@@ -211,6 +215,10 @@ def _norm(ledger: Ledger, operation: Operation) -> Labels:
     label, name = _input_label(ledger, operation), operation.name
     vectors = tensors_in((operation.args[1:], operation.keywords))
     trailing = name in ("layer_norm", "rms_norm")
+    if trailing and label.axis < -len(operation.argument(1, "normalized_shape")):  # within each head
+        for vector in vectors:
+            ledger.give_up(vector, f"its channels meet the norm in {ledger.place}, which has other uses")
+        return [label.varying()]
     if label.axis != (-1 if trailing else 1 - operation.input.dim()):
         raise Unfollowed
     if trailing and len(operation.argument(1, "normalized_shape")) > 1:
@@ -226,7 +234,7 @@ def _norm(ledger: Ledger, operation: Operation) -> Labels:
         rows = label.ids.view(groups, -1)
         ledger.join(rows, rows[:, :1])
         return [label._replace(constant=label.constant.view(groups, -1).all(1).repeat_interleave(rows.shape[1]))]
-    ledger.mix(label.ids)
+    ledger.mix(label.ids, operation.result)
     return [label.varying()]
 
 
@@ -238,7 +246,7 @@ def _along_axes(ledger: Ledger, operation: Operation) -> Labels:
     ):
         if name in ("flip", "roll"):
             raise Unfollowed
-        ledger.mix(label.ids)
+        ledger.mix(label.ids, operation.result)
     return [label.varying()]
 
 
@@ -248,11 +256,24 @@ def _reduction(ledger: Ledger, operation: Operation) -> Labels:
         return _pointwise(ledger, operation)
     label, axes = _input_label(ledger, operation), operation.axes(2 if "norm" in operation.name else 1)
     if label.axis in axes:
-        ledger.mix(label.ids)
+        ledger.mix(label.ids, operation.result)
         return []
     if tensors_in(operation.result)[0].dim() < operation.input.dim():
         label = label._replace(axis=label.axis + sum(axis > label.axis for axis in axes))
     return [label.varying(operation.name not in ("mean", "amax", "amin", "max", "min"))] * 2
+
+
+@_rule("matmul rmatmul bmm baddbmm scaled_dot_product_attention")
+def _matrix_products(ledger: Ledger, operation: Operation) -> Labels:
+    """Each matrix of a stack is multiplied by itself, so channels pass if they number the matrices, as heads do."""
+    tensors = tensors_in((operation.args, operation.kwargs))
+    labels = [label for x in tensors if (label := ledger.labels.get(x)) is not None]
+    # Heads that share their keys have fewer of those.
+    if len({(label.axis, len(label.ids)) for label in labels}) != 1 or labels[0].axis > -3:
+        raise Unfollowed
+    if any(x.dim() < 2 for x in tensors):
+        raise Unfollowed
+    return [_aligned(ledger, tensors).varying()]
 
 
 @_rule("cat concat concatenate stack")
@@ -279,10 +300,12 @@ def _unknown_channels(count: int) -> tuple[Tensor, Tensor]:
 @_rule("split_with_sizes")
 def _view(ledger: Ledger, operation: Operation) -> Labels:
     """Takes the same view of the channels' positions, which are spread over the other axes without any memory."""
-    label, shape = _input_label(ledger, operation), operation.shape
-    index = operation.args[1] if operation.name == "getitem" else ()
-    if isinstance(index, Tensor) and index.dim() == 1 and -label.axis < len(shape):  # picks samples
+    index, shape = operation.args[1] if operation.name == "getitem" else (), operation.shape
+    if isinstance(index, Tensor) and index.dim() == 1:  # picks samples, or rows of a table with a column for each head
+        if (label := ledger.label(operation.input, -1)) is None or -label.axis == len(shape):
+            raise Unfollowed
         return [label]
+    label = _input_label(ledger, operation)
     if any(type(x) not in _BASIC_INDICES for x in (index if isinstance(index, tuple) else [index])):
         raise Unfollowed
     spread = torch.arange(len(label.ids)).view(-1, *[1] * (-label.axis - 1)).expand(shape)
@@ -331,10 +354,11 @@ def _reshape(ledger: Ledger, operation: Operation) -> Labels:
     options = {axis: positions.movedim(index, 0).flatten(1) for index, axis in enumerate(axes)}
     last = operation.args[-1]
     asked = list(last if isinstance(last, Sequence) else operation.args[1:]) if operation.name != "unflatten" else []
+    heads = [axis for axis in axes[:-1] if after[axis] == head_count(ledger.modules[ledger.running])][-1:]
 
-    def preference(axis: int) -> tuple[bool, bool, int]:
-        ids = label.ids[options[axis]]
-        return bool((ids == ids[:, :1]).all()), len(asked) == len(after) and asked[axis] == -1, after[axis]
+    def preference(axis: int) -> tuple[bool, bool, bool, int]:
+        ids, inferred = label.ids[options[axis]], len(asked) == len(after) and asked[axis] == -1
+        return bool((ids == ids[:, :1]).all()), axis in heads, inferred, after[axis]
 
     axis = max(axes, key=preference)
     rows = options[axis]

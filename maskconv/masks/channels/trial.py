@@ -4,8 +4,6 @@ One run cannot tell `x.view(-1, 256)` from `x.view(-1, x.shape[1])`. So the narr
 full one, and every channel must arrive where it did before.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -16,14 +14,14 @@ from maskconv.masks.channels.tracing import run
 from maskconv.utils.calling import copy_model
 
 
-def try_removal(model: nn.Module, example: Any, graph: Graph, dead: Tensor) -> Tensor:
+def try_removal(model: nn.Module, graph: Graph, dead: Tensor) -> Tensor:
     """The part of `dead` that `model` runs without. Where the model's code is in the way, `graph` gets a pin."""
     while (dead := graph.settle(dead)).any():
         small = copy_model(model)
         cut(small, graph.kept(dead))
         replay = _Replay(small, model, graph, dead)
         try:
-            for training in graph.modes:
+            for example, training in graph.runs:
                 run(replay, example, training)
         except Exception:  # a forward with its channel counts written into it fails in a way of its own
             suspects, place = replay.last_cut_use()
@@ -56,6 +54,7 @@ class _Replay(Ledger):
         return self._dead, "the model"
 
     def meet(self, tensors: list[Tensor]) -> None:
+        super().meet(tensors)
         if ids := [label.ids for x in tensors if (label := self.labels.get(x)) is not None]:
             self._uses.append((torch.cat(ids), self.place))
 

@@ -6,16 +6,43 @@ compared before that, and the narrower model goes on from the full one's values.
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from maskconv.masks.channels.graph import Graph
-from maskconv.utils.calling import unwrap
-from maskconv.utils.examples import Example, outputs_on, relative_difference
+from maskconv.utils.calling import copy_model, unwrap
+from maskconv.utils.examples import Example, map_floats, outputs_on, relative_difference
+from maskconv.utils.private import tree_map_only
+
+
+def second_example(model: nn.Module, example: Example) -> Example:
+    """Noise like `example`, at another size if the model takes one.
+
+    That is about twice as large, so that the deepest feature maps grow too, and odd in place of even if it can be.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(like: Example) -> Example:
+        return map_floats(lambda tensor: torch.randn(tensor.shape, generator=generator).to(tensor), like)
+
+    def grown(axes: tuple[int, ...], flip: bool, tensor: Tensor) -> Tensor:
+        for axis in axes if tensor.dim() > 2 else ():
+            length = tensor.shape[axis]
+            indices = torch.arange(2 * length + (flip and length % 2 == 0), device=tensor.device)
+            tensor = tensor.index_select(axis, indices % length)
+        return tensor
+
+    same, model = noise(example), copy_model(model)
+    for axes, flip in product([(-2, -1), (-1,), (-2,)], [True, False]):  # images, signals and tokens
+        with suppress(Exception):  # models refuse a size in every conceivable way
+            outputs_on(model, [other := noise(tree_map_only(Tensor, partial(grown, axes, flip), same))])
+            return other
+    return same
 
 
 class Reference:

@@ -25,14 +25,16 @@ class Removal(NamedTuple):
 
 def without_unread_channels(model: Model, example: Example) -> tuple[Model, dict[Slot, Tensor]]:
     """A copy without the channels that no layer reads, and which channels stay in each slot that lost some."""
-    graph, removals = survey(model, example, exact=True, constants=False)
+    graph, removals = survey(model, [example], exact=True, constants=False)
     return with_removals(model, removals), graph.kept(graph.among(removal.ids for removal in removals))
 
 
-def survey(model: nn.Module, example: Example, exact: bool, constants: bool = True) -> tuple[Graph, list[Removal]]:
+def survey(
+    model: nn.Module, examples: list[Example], exact: bool, constants: bool = True
+) -> tuple[Graph, list[Removal]]:
     """The graph, with a reason for each channel that stays, and the removals. `constants` adds those that fold."""
     copy: Any = copy_model(unwrap(model))
-    graph = trace(copy, example, lambda _, layer: ~live_channels(layer, "out").cpu(), exact)
+    graph = trace(copy, examples, lambda _, layer: ~live_channels(layer, "out").cpu(), exact)
 
     def live(name: str, side: Any) -> Tensor:
         return live_channels(copy.get_submodule(name), side).cpu()
@@ -47,7 +49,7 @@ def survey(model: nn.Module, example: Example, exact: bool, constants: bool = Tr
         else:
             matters = ~(reading.foldable & constants) & (written[ids] | exact)
         needed.append((name, ids[live(name, "in") & matters]))
-    dead = try_removal(copy, example, graph, ~graph.among(ids for _, ids in needed))
+    dead = try_removal(copy, graph, ~graph.among(ids for _, ids in needed))
     for name, ids in needed:
         graph.pin(ids, f"{name!r} still reads its channels, and cannot take them into its bias")
     graph.pin((~dead).nonzero().flatten(), UNEQUAL)
