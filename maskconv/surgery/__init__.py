@@ -4,7 +4,7 @@ from maskconv.surgery.compact import load_compact, save_compact
 from maskconv.surgery.convert import convert, restore
 from maskconv.surgery.prune import prune
 from maskconv.surgery.shrink import NothingToShrink, shrink
-from maskconv.surgery.shrink.loading import load_shrunk
+from maskconv.surgery.shrink.loading import load_shrunk, load_shrunk_pretrained
 from maskconv.surgery.summary import LayerSummary, Summary, summary
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "convert",
     "load_compact",
     "load_shrunk",
+    "load_shrunk_pretrained",
     "prune",
     "restore",
     "save_compact",

@@ -12,6 +12,7 @@ from maskconv.masks.channels.cutting import WeightLayer, live_channels
 from maskconv.masks.make import MaskWarning, list_reasons
 from maskconv.surgery.convert import restore
 from maskconv.surgery.shrink.checking import Reference, second_example
+from maskconv.surgery.shrink.features import measure_features, update_features
 from maskconv.surgery.shrink.removal import Removal, dead_filters_left, survey, with_removals
 from maskconv.utils.calling import Model, copy_model
 from maskconv.utils.examples import Example, check_arguments, check_other_inputs, outputs_on
@@ -71,6 +72,8 @@ def shrink(model: Model, example_input: Example, *, other_inputs: Sequence[Examp
                 break
             small = smaller
         join_attention(small)
+        if small is not stock:
+            update_features(small, measure_features(stock, example_input), example_input)
     named = f" These layers keep filters of zeros:{list_reasons(left)}" if left else ""
     if small is stock:
         warnings.warn(f"No channel of the model can be removed. {reason}{named}", NothingToShrink, stacklevel=2)
