@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
+from torch.overrides import TorchFunctionMode
 
 from maskconv.utils.private import hooks_of, is_eager, tree_leaves
 
@@ -30,15 +30,15 @@ def own_use(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     @functools.wraps(function)
     def wrapper(*args: Any) -> Tensor:
-        if torch.compiler.is_compiling() or not (getattr(_thread, "watches", None) and has_torch_function((None,))):
+        if torch.compiler.is_compiling() or (watch := getattr(_thread, "watch", None)) is None:
             return function(*args)
-        return handle_torch_function(_own_use, (), function, args)
+        followed, watch.followed = watch.followed, {}
+        try:
+            return function(*args)
+        finally:
+            watch.followed = followed
 
     return wrapper
-
-
-def _own_use(function: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor:
-    return function(*args)
 
 
 def watch_parents(model: nn.Module, layers: Collection[nn.Module]) -> None:
@@ -72,7 +72,7 @@ class _Watch(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         tensors = _arrays((args, kwargs))
         names = [self.followed[id(each)][0] for each in tensors if id(each) in self.followed]
-        if function is _own_use or not names:
+        if not names:
             return result
         called = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         is_about_weight = id(tensors[0]) in self.followed
@@ -94,12 +94,14 @@ def _arrays(value: Any) -> list[Tensor]:
 
 
 def _begin(module: nn.Module, _: Any) -> None:
-    if is_eager():
-        vars(_thread).setdefault("watches", []).append(_Watch(module).__enter__())
+    if is_eager() and getattr(_thread, "watch", None) is None:  # the outermost parent's serves those inside it
+        _thread.watch = _Watch(module).__enter__()
 
 
 def _end(module: nn.Module, _: Any, output: Any) -> None:
-    if is_eager() and (watches := getattr(_thread, "watches", None)) and watches[-1].parent is module:
-        watches.pop().__exit__(None, None, None)
+    if is_eager() and (watch := getattr(_thread, "watch", None)) is not None:
+        if watch.parent is module:
+            watch.__exit__(None, None, None)
+            _thread.watch = None
         if output is not None:  # as it is after an exception
             stop_watching(module)

@@ -244,9 +244,15 @@ def test_a_parent_may_look_at_a_customised_weight_and_is_watched_only_once(optio
             x = x.to(weight).type_as(weight) + weight.new_zeros(IMAGES)
             return self.conv.forward(x) + self.conv(x) + weight.abs().sum()
 
-    model, x = maskconv.prune(Looking(), 0.5, **options), torch.randn(IMAGES)
+    class Outer(nn.Sequential):
+        def forward(self, x):
+            with torch.device("cpu"):  # another mode, between the watch and the layer
+                return super().forward(x)
+
+    model, x = maskconv.prune(Outer(Looking()), 0.5, **options), torch.randn(IMAGES)
     assert torch.equal(model(x), model(x))
-    assert not model._forward_hooks | model._forward_pre_hooks | model._forward_hooks_always_called
+    for module in model.modules():
+        assert not module._forward_hooks | module._forward_pre_hooks | module._forward_hooks_always_called
 
 
 class Mixing(torch.optim.Optimizer):

@@ -166,10 +166,10 @@ class RigLSchedule(RegrowthSchedule):
         if not self._is_due(self.steps_done + 1):
             return
         for name, layer in self.trainable_layers().items():
-            assert layer.mask is not None
             total = self._totals[name] = torch.zeros_like(layer.weight, dtype=torch.float32)
-            for user in layer._tied or (layer,):
-                user.gradient_rule = _Recorder(user.gradient_rule, total, layer.mask)
+            if layer.mask is not None:
+                for user in layer._tied or (layer,):
+                    user.gradient_rule = _Recorder(user.gradient_rule, total, layer.mask)
             # The rest arrives at the Parameter, whole from code that reads the weight, until the guard masks it.
             self._hooks.append(layer.weight.register_hook(unserializable_hook(functools.partial(_add_to, total))))
             guard(layer)
