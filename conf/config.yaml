@@ -60,6 +60,10 @@ data:
   validation: 0.0      # share of the training images held out, to choose between runs by
   stream: null         # decode images as they are needed; null streams your own data above 1 GiB
   workers: null        # processes that decode a stream; null suits the cores
+  background: gray     # the colour behind transparent pixels; null ignores transparency
+  pixel_range: null    # [black, white] of images with over 8 bits, and of a Dataset's floats; full is the type's range
+  spelling: null       # labels that differ only in case or Unicode form: keep them apart, or merge them
+  fit: null            # crop takes the central square of a Dataset's non-square tensors
 
 augment:
   crop: 4              # largest shift, in pixels

@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from maskconv.cli.options import add_model, count
+from maskconv.cli.options import add_model, count, model_options
 from maskconv.evaluation import evaluate, open_classifier
 from maskconv.training.reporting.console import show_log
 from maskconv.utils.text import printable
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with show_log(visible=True, notes=False):
-        classifier = open_classifier(arguments.model, arguments.device, run_code=arguments.run_code)
+        classifier = open_classifier(arguments.model, **model_options(arguments))
         options = {key: getattr(arguments, key) for key in ("root", "limit", "batch_size", "run_code")}
         found = evaluate(classifier, arguments.data, **options)
     if arguments.json:

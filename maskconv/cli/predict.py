@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from maskconv.cli.options import add_model, count
+from maskconv.cli.options import add_model, count, model_options
 from maskconv.evaluation import Prediction, Unreadable, find_images, open_classifier, predict
 from maskconv.training.reporting.console import show_log
 from maskconv.utils.errors import UserError
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     if output and (output.suffix.lower() != ".csv" or output.is_dir()):
         raise UserError(f"--output is {output}. Give it the name of a .csv file.")
     files = find_images(arguments.images)
-    classifier = open_classifier(arguments.model, arguments.device, run_code=arguments.run_code)
+    classifier = open_classifier(arguments.model, **model_options(arguments))
     top, unreadable = min(arguments.top, len(classifier.run.classes)), 0
     with _writer(output, top) as write:
         for outcome in predict(classifier, files, top=top, batch_size=arguments.batch_size):

@@ -1,12 +1,18 @@
 """The `data` and `augment` groups. `schema.py` says what a default means."""
 
+import math
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
-from maskconv.config.bounds import at_least, require, share
+from PIL import ImageColor
+
+from maskconv.config.bounds import at_least, one_of, require, share
 
 # Far above real use. A slip of the keyboard past them would take all of the machine.
 MAX_SIDE, MAX_WORKERS = 4096, 256
+# How files become pixels and classes. The data's fingerprint covers what they do, so a run's hash leaves them out.
+READING_KEYS = ("background", "pixel_range", "spelling", "fit")
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,10 @@ class DataConfig:
     validation: float = 0.0
     stream: bool | None = None
     workers: int | None = None
+    background: str | None = None
+    pixel_range: Any = "full"
+    spelling: str | None = "merge"
+    fit: str | None = "crop"
 
     def __post_init__(self) -> None:
         at_least("data.train_limit", self.train_limit, 2)
@@ -30,6 +40,23 @@ class DataConfig:
             require(side is None or side <= MAX_SIDE, key, side, f"at most {MAX_SIDE}")
         share("data.validation", self.validation)
         require(0 <= (self.workers or 0) <= MAX_WORKERS, "data.workers", self.workers, f"from 0 to {MAX_WORKERS}")
+        check_reading(*(getattr(self, key) for key in READING_KEYS))
+
+
+def check_reading(background: str | None, pixel_range: Any, spelling: str | None, fit: str | None) -> Any:
+    """Gives `pixel_range` back, as a pair of floats if it is a range."""
+    one_of("data.spelling", spelling, ("keep", "merge"))
+    one_of("data.fit", fit, ("crop",))
+    try:
+        ImageColor.getrgb(background or "black")
+    except ValueError:
+        require(False, "data.background", background, "a colour such as white, or null to ignore transparency")
+    if pixel_range is None or pixel_range == "full":
+        return pixel_range
+    is_pair = isinstance(pixel_range, list | tuple) and [isinstance(end, Real) for end in pixel_range] == [True, True]
+    holds = is_pair and -math.inf < pixel_range[0] < pixel_range[1] < math.inf
+    require(holds, "data.pixel_range", pixel_range, "black and a higher white, as in [0,4095], or full")
+    return tuple(map(float, pixel_range))
 
 
 @dataclass(frozen=True)

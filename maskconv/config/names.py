@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from maskconv.config.reads import inputs_of, watch_reads
 from maskconv.config.sources import hash_source, module_files, reached_files
 from maskconv.utils.errors import UserError
 
@@ -74,6 +75,13 @@ def source_hash(target: str) -> str | None:
     return hash_source(files[-1]) if files else None
 
 
+def inputs_of_part(target: str, later: bool = False) -> dict[str, str]:
+    """What `target` depends on that `source_hash` does not cover."""
+    part, files = resolve(target), _files(target.rpartition(":")[0])
+    is_librarys = not files and not target.startswith("__main__:")
+    return {} if is_librarys else inputs_of(reached_files(files[-1]) if files else [], part, later)
+
+
 def last_edit(target: str) -> float:
     """When a file of those that `source_hash` covers was last written."""
     return max(file.stat().st_mtime for file in reached_files(_files(target.rpartition(":")[0])[-1]))
@@ -97,6 +105,7 @@ def _import(source: str) -> ModuleType:
         if str(folder) not in sys.path:
             sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
+    watch_reads()
     files = _files(source)
     for file in files[-1:]:
         hash_source(file)  # as it is now, when it is run

@@ -11,16 +11,37 @@ from itertools import dropwhile
 from pathlib import Path
 
 # Their versions are no part of a run's identity, also where one is a checkout.
-_LIBRARIES = ("maskconv", "torch", "torchvision", "timm")
+LIBRARIES = ("maskconv", "torch", "torchvision", "timm")
 
 # Each file's code as this process first read it, so that a hash describes what runs, whatever is edited meanwhile.
 _read: dict[Path, str] = {}
 _reached: dict[Path, list[Path]] = {}
+# For each of the user's files, the other files that its code has opened, each with the digest that it had then.
+opened: dict[Path, dict[Path, str]] = {}
 
 
 def hash_source(path: Path) -> str:
     """A hash of the code in `path` and in the user's files that it imports, without comments, layout or places."""
     return hashlib.sha256("\0".join(_read[file] for file in reached_files(path)).encode()).hexdigest()[:16]
+
+
+def is_known(file: Path) -> bool:
+    return file in _read
+
+
+def code_of(file: Path) -> str:
+    return _read[file] if file in _read else _code(file)
+
+
+def file_digest(file: Path, code: str | None = None) -> str:
+    """Empty for a file that cannot be read. Python's comments and layout do not count."""
+    try:
+        if not file.is_file():
+            return ""
+        contents = (code or _code(file)).encode() if file.suffix == ".py" else file.read_bytes()
+        return hashlib.sha256(contents).hexdigest()[:16]
+    except OSError:
+        return ""
 
 
 def reached_files(path: Path) -> list[Path]:
@@ -34,7 +55,8 @@ def reached_files(path: Path) -> list[Path]:
 
 def forget_edited() -> None:
     """Have the user's files imported anew if one of them has changed, as it may between the jobs of a process."""
-    if all(_code(file) == code for file, code in _read.items()):
+    is_same = all(file_digest(file) == digest for files in opened.values() for file, digest in files.items())
+    if is_same and all(_code(file) == code for file, code in _read.items()):
         return
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
@@ -43,6 +65,7 @@ def forget_edited() -> None:
             Path(importlib.util.cache_from_source(file)).unlink(missing_ok=True)  # it knows times only to the second
     _read.clear()
     _reached.clear()
+    opened.clear()
 
 
 def own_traceback(error: BaseException | None) -> str | None:
@@ -57,7 +80,7 @@ def own_traceback(error: BaseException | None) -> str | None:
 def module_files(name: str) -> list[Path]:
     """The source files that importing `name` runs, its packages' first. Nothing is imported to find them."""
     top, *rest = name.split(".")
-    if top in _LIBRARIES:
+    if top in LIBRARIES:
         return []
     try:
         spec = importlib.util.find_spec(top)
@@ -91,9 +114,9 @@ def _imports(file: Path, code: str) -> Iterator[Path]:
                 if level := getattr(node, "level", 0):
                     yield from _files_under(file.joinpath(*[".."] * level).resolve(), name.split("."))
                 else:
-                    yield from (other for other in module_files(name) if not _is_installed(other))
+                    yield from (other for other in module_files(name) if not is_installed(other))
 
 
-def _is_installed(file: Path) -> bool:
+def is_installed(file: Path) -> bool:
     standard = Path(sysconfig.get_path("stdlib")).resolve()
     return file.is_relative_to(standard) or not {"site-packages", "dist-packages"}.isdisjoint(file.parts)

@@ -1,25 +1,21 @@
-"""Decoding once: a cache of data sets that notices changed files and is shared by parallel jobs."""
+"""Doing things once: a cache that notices changed files and is shared by parallel jobs."""
 
 import glob
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
+import numpy as np
 import platformdirs
+from tqdm import tqdm
 
-from maskconv.data.dataset import Dataset, Split, fingerprint
-from maskconv.utils.files import StrPath, save_tensors
-from maskconv.utils.tensor_files import read_own_file
+from maskconv.utils.files import StrPath, atomic_path
 
 log = logging.getLogger(__name__)
-
-# Part of each file's name, so that two versions of maskconv never read or overwrite each other's cache.
-FORMAT_VERSION = 1
-_STORED = ("name", "train", "test", "classes", "mean", "std", "fingerprint", "generated")
 
 
 def cache_folder() -> Path:
@@ -48,64 +44,24 @@ def sole_writer(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def cached(
-    name: str,
-    image_size: int,
-    source: Path,
-    files: Sequence[StrPath],
-    decode: Callable[[], Dataset],
-    selection: bytes = b"",
-) -> Dataset:
-    """What `decode` makes of `files`, from the cache unless one has changed, come or gone, or `selection` has."""
-    place = hashlib.sha256(os.fsencode(source)).hexdigest()[:12]
-    path = cache_folder() / f"{name}-{image_size}px-{place}-v{FORMAT_VERSION}.pt"
-    signature = signature_of(files, selection)
-    if dataset := _read(path, signature, report=False):
-        return dataset
-    with sole_writer(path):
-        if dataset := _read(path, signature, report=True):
-            return dataset
-        dataset = decode()
-        contents = {key: getattr(dataset, key) for key in _STORED}
-        contents |= {"train": vars(dataset.train), "test": vars(dataset.test)}
-        try:
-            save_tensors(path, {"signature": signature, "dataset": contents})
-        except OSError as error:
-            log.warning(
-                "Cannot write the cache %s (%s), so each run will decode the images again. "
-                "Set MASKCONV_CACHE to a writable folder with free space.",
-                path,
-                error.strerror or error,
-            )
-    return dataset
+def stamp(file: StrPath) -> bytes:
+    """Changes when the file does. `cp -p` and `tar` set the modification time back, but not the change time."""
+    status = os.stat(file)  # noqa: PTH116 (a Path for each of 60,000 files would double the time)
+    return os.fsencode(f"{file}\0{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}\0")
 
 
-def signature_of(files: Sequence[StrPath], selection: bytes = b"") -> str:
-    digest = hashlib.sha256(selection)
-    for file in files:
-        status = os.stat(file)  # noqa: PTH116 (a Path for each of 60,000 files would double the time)
-        # `cp -p` and `tar` set the modification time back, but not the change time.
-        digest.update(os.fsencode(f"{file}\0{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}\0"))
-    return digest.hexdigest()
+def digest(contents: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(contents).digest()[:8], "little", signed=True)
 
 
-def _read(path: Path, signature: str, report: bool) -> Dataset | None:
-    try:
-        stored = read_own_file(path)
-        contents = stored["dataset"]
-        dataset = Dataset(**contents | {"train": Split(**contents["train"]), "test": Split(**contents["test"])})
-        if stored["signature"] != signature:
-            problem = "is out of date, because the files have changed"
-        elif dataset.fingerprint != fingerprint(
-            dataset.train, dataset.test, dataset.classes, dataset.mean, dataset.std
-        ):
-            problem = "is damaged"
-        else:
-            return dataset
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return None
-    except Exception:  # A damaged file can fail anywhere in the reader.
-        problem = "is damaged"
-    if report:
-        log.warning("The cache %s %s. Rebuilding it.", path, problem)
-    return None
+def remembered_digests(place: str, stamps: Iterable[bytes], read: Callable[[int], bytes]) -> np.ndarray:
+    """The `digest` of what `read` gives for each stamp's index. Stamps that `place` has had need no reading."""
+    path, keys = cache_folder() / f"digests-{abs(digest(os.fsencode(place))):x}.npz", list(map(digest, stamps))
+    known: dict[int, int] = {}
+    with suppress(Exception):  # none yet, or a damaged one
+        known = dict(np.load(path)["pairs"].tolist())
+    if new := [index for index, key in enumerate(keys) if key not in known]:
+        known |= {keys[index]: digest(read(index)) for index in tqdm(new, "Hashing", leave=False, disable=None)}
+        with suppress(OSError), atomic_path(path) as partial:  # without the cache it is only slower
+            np.savez(partial, pairs=np.array(list(known.items())))
+    return np.array([known[key] for key in keys], np.int64)

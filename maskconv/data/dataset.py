@@ -3,15 +3,17 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from maskconv.data.preprocessing import Channels
+from maskconv.data.decoding.images import Decoder
+from maskconv.data.decoding.steps import Step
+from maskconv.data.preprocessing import Channels, Preprocessing
 from maskconv.data.sources.base import Source
 from maskconv.utils.errors import UserError
 
@@ -20,7 +22,7 @@ Kind = TypeVar("Kind", bound="Split")
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """`images` is N×3×H×W with white at 255: uint8, unless the user's own Dataset needs float32. `labels` is int64."""
+    """`images` is N×3×H×W with white at 255: uint8, or float32 where that would round them. `labels` is int64."""
 
     images: Tensor
     labels: Tensor
@@ -48,13 +50,36 @@ class Stream(Split):
     def take(self, chosen: Tensor) -> "Stream":
         return Stream(self.images[: len(chosen)], self.labels[chosen], self.source, self.rows[chosen])
 
+    def digests(self) -> Tensor:
+        return torch.from_numpy(self.source.digests(self.rows))
+
+
+class Request(NamedTuple):
+    """What the `data` keys ask of a source."""
+
+    side: int
+    limits: tuple[int | None, int | None] = (None, None)
+    stream: bool | None = False
+    decoder: Decoder = Decoder()
+    spelling: str | None = None
+    fit: str | None = None
+
+
+class Roster(NamedTuple):
+    """The digests of the images that a run trains and tests on. `held_out` says that one set was split into both."""
+
+    trained: Tensor
+    tested: Tensor
+    test_labels: Tensor
+    held_out: bool
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
     """`mean` and `std` are those of the training images, in 0..1. `validation` is held out of `train`.
 
-    `fingerprint` is a hash of the content, the same wherever the files lie. `Preprocessing` explains `stored_size` and
-    `from_files`.
+    `fingerprint` is a hash of the content, the same wherever the `files` lie. Earlier releases knew a stream by its
+    `sampled_fingerprint`. `steps` is None where it is not known how the user's Dataset makes an image of a file.
     """
 
     name: str
@@ -67,7 +92,29 @@ class Dataset:
     generated: bool = False
     validation: Split | None = None
     stored_size: int | None = None
-    from_files: bool = True
+    decoder: Decoder = field(default_factory=Decoder)
+    has_deep_images: bool = False
+    is_pixels: bool = True
+    steps: Sequence[Step] | None = ()
+    roster: Roster | None = None
+    files: Sequence[str] = ()
+    sampled_fingerprint: str | None = None
+
+    @property
+    def from_files(self) -> bool:
+        return self.steps is not None
+
+    def preprocessing(self, resize: int | None = None) -> Preprocessing:
+        return Preprocessing(
+            *(self.train.images.shape[-1], self.mean, self.std, resize, self.stored_size),
+            *(self.from_files, self.is_pixels, self.decoder.background),
+            pixel_range=self.decoder.pixel_range or ("full" if self.has_deep_images else None),
+            steps=list(self.steps or ()),
+        )
+
+    def refined(self, detail: bytes) -> "Dataset":
+        sampled = self.sampled_fingerprint and refined(self.sampled_fingerprint, detail)
+        return replace(self, fingerprint=refined(self.fingerprint, detail), sampled_fingerprint=sampled)
 
 
 def make_dataset(name: str, train: Split, test: Split, classes: Sequence[str], generated: bool = False) -> Dataset:

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from maskconv.data.decoding.images import Picture, to_rgb
+from maskconv.data.decoding.images import Decoder, Picture
 from maskconv.utils.errors import UserError
 
 
@@ -26,13 +26,16 @@ def running(what: str) -> Iterator[None]:
         raise UserError(f"{what} failed.\n{trace}") from error
 
 
-def as_picture(image: object, what: str) -> Picture:
-    """An RGB Pillow image, or a 3×H×W tensor that is uint8 or float32. Its values stay as they are."""
+def as_picture(image: object, what: str, decoder: Decoder) -> Picture:
+    """What `decoder` makes of a Pillow image, or else a 3×H×W tensor of the same values, as uint8 or float32."""
     if isinstance(image, Image.Image):
         try:
-            return to_rgb(image)
+            picture = decoder.convert(image)
         except (OSError, ValueError) as error:
             raise UserError(f"{what} gives an image that cannot be read: {error}.") from error
+        if isinstance(picture, Tensor) and isinstance(decoder.pixel_range, tuple):  # back to the values that it had
+            return picture * ((decoder.pixel_range[1] - decoder.pixel_range[0]) / 255) + decoder.pixel_range[0]
+        return picture
     channels_last = isinstance(image, np.ndarray)
     if isinstance(image, np.ndarray) and image.dtype.kind in "buif":
         image = torch.from_numpy(image.astype(np.uint8 if image.dtype == np.uint8 else np.float32, order="C"))

@@ -10,12 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskconv.config.data import DataConfig
+from maskconv.config.data import DataConfig, check_reading
 from maskconv.config.names import is_own
+from maskconv.data.dataset import Roster
+from maskconv.data.decoding.images import Range
+from maskconv.data.sources.cifar import CIFARS, IMAGE_SIZE
 from maskconv.deploy import OnnxModel
 from maskconv.deploy.packages import missing
-from maskconv.export.trained import PARTS, TrainedRun, data_of_run, find_checkpoint, load_checkpointed
-from maskconv.export.writing import FORMAT, FORMAT_VERSION, FORMATS, MANIFEST_FILE, checkpoint_hash
+from maskconv.export.trained import (
+    PARTS,
+    TrainedRun,
+    data_of_run,
+    find_checkpoint,
+    fingerprint_of_run,
+    load_checkpointed,
+)
+from maskconv.export.writing import FORMAT, FORMAT_VERSION, FORMATS, MANIFEST_FILE, ROSTER_FILE, checkpoint_hash
 from maskconv.machine.hardware import choose_hardware
 from maskconv.runs.checkpoints import CHECKPOINT_FILE
 from maskconv.runs.identity import CONFIG_FILE
@@ -38,14 +48,16 @@ class Classifier:
     run: TrainedRun
     device: torch.device
 
-    @torch.no_grad()
     def __call__(self, squares: Tensor) -> Tensor:
         """The logits, on the CPU, for what `Preprocessing.finish` takes."""
-        preprocessing = self.run.preprocessing
-        logits = self.run.model(preprocessing.finish(squares).to(self.device)).float().cpu()
-        if logits.shape != (len(squares), len(self.run.classes)):
+        return self.logits(self.run.preprocessing.finish(squares))
+
+    @torch.no_grad()
+    def logits(self, inputs: Tensor) -> Tensor:
+        logits = self.run.model(inputs.to(self.device)).float().cpu()
+        if logits.shape != (len(inputs), len(self.run.classes)):
             raise UserError(
-                f"The model gives logits of shape {tuple(logits.shape)} for {len(squares)} images in "
+                f"The model gives logits of shape {tuple(logits.shape)} for {len(inputs)} images in "
                 f"{len(self.run.classes)} classes. Keep an exported file beside its own {MANIFEST_FILE}."
             )
         if logits.isnan().any():
@@ -53,23 +65,44 @@ class Classifier:
         return logits
 
 
-def open_classifier(path: StrPath, device: str = "auto", *, run_code: bool = False) -> Classifier:
-    """`path` is a run's folder, a checkpoint, an export's folder or a file in it. Only `run_code` imports anything."""
+def open_classifier(
+    path: StrPath,
+    device: str = "auto",
+    *,
+    run_code: bool = False,
+    pixel_range: Range = None,
+    image_size: int | None = None,
+) -> Classifier:
+    """`path` is a run's folder, a checkpoint, an export's folder or a file in it. Only `run_code` imports anything.
+
+    `pixel_range` replaces the run's `data.pixel_range`. `image_size` is the side at which the central square of a file
+    is taken, for a model that does not know how a file becomes its input.
+    """
     file = _model_file(Path(path).expanduser())
     if file.suffix.lower() == ".onnx":
         if device not in ("auto", "cpu"):
             raise UserError(f"ONNX files run on the CPU here. Leave out --device {device}, or give a .pt file.")
-        place, run = torch.device("cpu"), _open_onnx(file)
+        place, run = torch.device("cpu"), _open_onnx(file, run_code)
     else:
         place, run = choose_hardware(device, "float32").device, _open_tensors(file, run_code)
-    if run.steps is None and run.data is None:
-        log.warning(
-            "%s is from maskconv 0.1 and is away from its run, so it is not known whether data.resize was set. "
-            "Images are fitted straight to %d pixels.",
-            *(file, run.input_size[-1]),
-        )
+    if image_size is not None:
+        run = _at_size(run, image_size)
+    if pixel_range is not None:
+        run = run.with_steps(pixel_range=check_reading(None, pixel_range, None, None))
     run.model.to(place)
     return Classifier(run, place)
+
+
+def _at_size(run: TrainedRun, side: int) -> TrainedRun:
+    if run.steps is not None and run.preprocessing.from_files:
+        raise UserError("This model knows how a file becomes its input. Leave out --image-size.")
+    was_scaled = side != IMAGE_SIZE and any(run.classes == cifar.classes for cifar in CIFARS.values())
+    return run.with_steps(
+        image_size=side,
+        resize=None if side == run.input_size[-1] else run.input_size[-1],
+        stored_size=IMAGE_SIZE if was_scaled and run.steps is None else None,
+        from_files=run.preprocessing.from_pixels,
+    )
 
 
 def _model_file(path: Path) -> Path:
@@ -81,8 +114,8 @@ def _model_file(path: Path) -> Path:
     return exported[0] if exported and not (path / CHECKPOINT_FILE).exists() else find_checkpoint(path)
 
 
-def _open_onnx(path: Path) -> TrainedRun:
-    run = _described_beside(path)
+def _open_onnx(path: Path, run_code: bool) -> TrainedRun:
+    run = _described_beside(path, run_code)
     if problem := missing("onnx", "onnxruntime"):
         raise UserError(problem)
     try:
@@ -105,7 +138,7 @@ def _open_tensors(path: Path, run_code: bool) -> TrainedRun:
         if path.with_name(CONFIG_FILE).exists() and not path.with_name(RESULT_FILE).exists():
             log.warning("The run in %s is not finished. This is its last checkpoint.", path.parent)
         return load_checkpointed(path, run_code=run_code)
-    run = _described_beside(path)
+    run = _described_beside(path, run_code)
     import_own([run.model_name] if is_own(run.model_name) else [], run.sources, run_code)
     try:
         return replace(run, model=run.stock_with(contents))
@@ -116,7 +149,7 @@ def _open_tensors(path: Path, run_code: bool) -> TrainedRun:
         ) from error
 
 
-def _described_beside(path: Path) -> TrainedRun:
+def _described_beside(path: Path, run_code: bool) -> TrainedRun:
     """What an export's manifest says, as yet with no model."""
     manifest = path.with_name(MANIFEST_FILE)
     if not manifest.is_file():
@@ -131,7 +164,8 @@ def _described_beside(path: Path) -> TrainedRun:
         check_version(info, FORMAT_VERSION, manifest)
         fields: dict[str, Any] = {key: tuple(info[key]) for key in ("input_size", "mean", "std", "classes")}
         fields |= {key: info[key] for key in PARTS if key in info}
-        fields |= {"steps": info.get("preprocessing"), "data": _data_of_export(info, path.resolve().parent.parent)}
+        fields |= {"steps": info.get("preprocessing"), "run_code": run_code}
+        fields |= _data_of_export(info, path.resolve().parent)
         run = TrainedRun(nn.Identity(), info["model"], info["stem"], **fields)
         _ = run.preprocessing  # so that a fault in its fields is met here
     except (LookupError, TypeError, ValueError) as error:
@@ -139,9 +173,11 @@ def _described_beside(path: Path) -> TrainedRun:
     return run
 
 
-def _data_of_export(info: dict[str, Any], above: Path) -> DataConfig | None:
+def _data_of_export(info: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The run's own config has the path of the data too, if the export is still in that run's folder."""
+    roster = Roster(**read_tensor_file(folder / ROSTER_FILE)) if (folder / ROSTER_FILE).is_file() else None
+    above = folder.parent
     in_its_run = (above / CHECKPOINT_FILE).is_file() and checkpoint_hash(above) == info["checkpoint_sha256"]
     if in_its_run and (data := data_of_run(above)):
-        return data
-    return DataConfig(**info["data"]) if info.get("data") else None
+        return {"roster": roster, "data": data, "fingerprint": fingerprint_of_run(above)}
+    return {"roster": roster, "data": DataConfig(**info["data"]) if info.get("data") else None}

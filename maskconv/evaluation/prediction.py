@@ -52,7 +52,7 @@ def predict(
 ) -> Iterator[Prediction | Unreadable]:
     """An outcome for each file, in their order. A damaged one does not stop the others."""
     preprocessing, classes = classifier.run.preprocessing, classifier.run.classes
-    preprocessing.require_files()
+    classifier.run.require_files()
     for start in range(0, len(files), batch_size):
         batch = [os.fspath(file) for file in files[start : start + batch_size]]
         squares: dict[str, Tensor] = {}

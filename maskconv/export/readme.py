@@ -8,6 +8,8 @@ from pathlib import Path
 from torch import nn
 
 from maskconv.config.names import is_own
+from maskconv.data import Preprocessing
+from maskconv.data.decoding.steps import TO_FLOATS
 from maskconv.deploy.saving import INPUT, OUTPUT
 from maskconv.export.trained import TrainedRun, is_narrower
 from maskconv.models import cifar_resnet, has_stems
@@ -34,12 +36,26 @@ info = json.loads(Path("model.json").read_bytes())
 """
 
 _FROM_FILES = """\
-These are the steps that the test images took in training. Make 16-bit images 8-bit first, as `convert` clips them.
+These are the steps that the test images took in training.
 With maskconv installed, `maskconv predict FILE IMAGES...` does all of this for any file here."""
 
 _FROM_TENSORS = """\
 This model was trained on tensors that its own Dataset prepared. Prepare an image as that Dataset does, and divide it
 by 255 if it is uint8. Repeat a grey image's channel three times."""
+
+_FROM_PIXELS = """\
+This model was trained on images that its own Dataset resized or cropped. Do that to an image as the Dataset does, and
+give its pixels in 0..1, not yet normalised. Repeat a grey image's channel three times."""
+
+_LOAD_FILE = """\
+import importlib.machinery
+import importlib.util
+import sys
+
+sys.path[:0] = {places!r}  # where its code was at the export
+loader = importlib.machinery.SourceFileLoader({module!r}, {file!r})
+code = sys.modules[loader.name] = importlib.util.module_from_spec(importlib.util.spec_from_loader(loader.name, loader))
+loader.exec_module(code)"""
 
 _BUILD = """\
 ## Building the network
@@ -123,12 +139,8 @@ def _how_to_prepare(run: TrainedRun) -> str:
     steps, side = run.preprocessing, run.preprocessing.decoded_size
     if steps.from_files:
         imports = "import numpy as np\nimport torch\nfrom PIL import Image, ImageOps"
-        lines = [
-            'image = Image.new("RGB", (64, 48), "teal")  # or Image.open(path)',
-            'upright = ImageOps.exif_transpose(image).convert("RGB")',
-            f"square = ImageOps.fit(upright, ({side}, {side}), Image.Resampling.BICUBIC)  # the central square",
-            "pixels = torch.from_numpy(np.array(square)).permute(2, 0, 1).unsqueeze(0).contiguous()",
-        ]
+        imports += "\nfrom torchvision import transforms" * bool(steps.steps)
+        lines = _to_square(steps)
         if side != steps.image_size:
             lines.append(_resize("pixels", steps.image_size, ", antialias=True"))
     else:
@@ -139,9 +151,51 @@ def _how_to_prepare(run: TrainedRun) -> str:
     ]
     if steps.resize:
         lines.append(_resize("images", steps.resize))
-    advice = _FROM_FILES if steps.from_files else _FROM_TENSORS
+    advice = _FROM_FILES if steps.from_files else _FROM_PIXELS if steps.from_pixels else _FROM_TENSORS
     parts = {"name": run.model_name, "classes": len(run.classes), "advice": advice, "imports": imports}
     return _START.format(**parts, steps="\n".join(lines))
+
+
+def _to_square(steps: Preprocessing) -> list[str]:
+    """From an image to `pixels`, which is 1×3×H×W with white at 255."""
+    side, is_deep = steps.decoded_size, isinstance(steps.pixel_range, tuple)
+    mode, colour = ('"I;16"', 1000) if is_deep else ('"RGB"', '"teal"')
+    lines = [
+        f"image = Image.new({mode}, (64, 48), {colour})  # or Image.open(path)",
+        "image = ImageOps.exif_transpose(image)",
+    ]
+    if isinstance(steps.pixel_range, tuple):
+        black, white = steps.pixel_range
+        lines += [
+            "values = np.atleast_3d(np.asarray(image, np.float32))  # Pillow keeps 16 bits only of grey images",
+            f"image = torch.from_numpy((values - {black}) / {white - black}).clamp(0, 1)",
+            "image = image.permute(2, 0, 1).expand(3, -1, -1)",
+        ]
+    else:
+        lines.append('image = Image.fromarray(np.uint8(np.asarray(image) >> 8)) if image.mode[:4] == "I;16" else image')
+        if steps.background:
+            ground = f'Image.new("RGBA", image.size, {steps.background!r})'
+            lines.append(f'image = Image.alpha_composite({ground}, image.convert("RGBA"))')
+        lines.append('image = image.convert("RGB")')
+    for step in steps.steps:
+        values = {key: repr(value) for key, value in step.items() if key != "name"}
+        if "interpolation" in values:
+            values["interpolation"] = f"transforms.InterpolationMode({values['interpolation']})"
+        if not (is_deep and step == TO_FLOATS):
+            lines.append(f"image = transforms.{step['name']}({', '.join(map('='.join, values.items()))})(image)")
+    if is_deep or TO_FLOATS in steps.steps:
+        return [
+            *lines,
+            "short = min(image.shape[1:])",
+            "top, left = ((length - short) // 2 for length in image.shape[1:])",
+            "pixels = 255 * image[None, :, top : top + short, left : left + short]  # the central square",
+            _resize("pixels", side, ", antialias=True"),
+        ]
+    return [
+        *lines,
+        f"square = ImageOps.fit(image, ({side}, {side}), Image.Resampling.BICUBIC)  # the central square",
+        "pixels = torch.from_numpy(np.array(square)).permute(2, 0, 1).unsqueeze(0).contiguous()",
+    ]
 
 
 def _resize(variable: str, side: int, options: str = "") -> str:
@@ -152,12 +206,10 @@ def _how_to_build(run: TrainedRun, full: nn.Module, output: Path) -> str:
     name, classes, notes = run.model_name, len(run.classes), []
     arguments = ', **info["arguments"]' if run.arguments else ""
     if is_own(name):
-        module, folders = _import_path(name)
-        places = [Path(os.path.relpath(folder, output.resolve())).as_posix() for folder in folders]
         notes.append(f"The network is `{name}`, whose code is not in this folder. Pass it on with these files.")
-        imports = f"import importlib\nimport sys\n\nsys.path[:0] = {places!r}  # where its code was at the export"
+        imports = _how_to_import(name.rpartition(":")[0], output.resolve())
         lines = [
-            f"model = importlib.import_module({module!r}).{name.rpartition(':')[2]}(num_classes={classes}{arguments})",
+            f"model = code.{name.rpartition(':')[2]}(num_classes={classes}{arguments})",
             "model.eval()(images)  # gives any lazy layers their shapes",
         ]
     elif blocks := cifar_resnet.BLOCKS_PER_STAGE.get(name):
@@ -178,13 +230,19 @@ def _how_to_build(run: TrainedRun, full: nn.Module, output: Path) -> str:
     return _BUILD.format(notes="".join(f"\n{note}\n" for note in notes), imports=imports, body="\n    ".join(lines))
 
 
-def _import_path(target: str) -> tuple[str, list[Path]]:
-    """The name under which plain Python imports the module of `target`, and the folders that it must search."""
-    source = target.rpartition(":")[0]
+def _how_to_import(source: str, output: Path) -> str:
+    """Lines that make `code` the user's module. A file is loaded by its path, as `import` cannot spell every name."""
+
+    def place(path: Path) -> str:
+        return Path(os.path.relpath(path, output)).as_posix()
+
     if not (path := Path(source).expanduser().resolve()).is_file():
-        return source, [Path.cwd()]
+        search = f"sys.path.insert(0, {place(Path.cwd())!r})  # where its code was at the export"
+        return f"import importlib\nimport sys\n\n{search}\ncode = importlib.import_module({source!r})"
     root = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
-    return ".".join(path.relative_to(root).with_suffix("").parts), list(dict.fromkeys((root, path.parent, Path.cwd())))
+    module = ".".join((*path.parent.relative_to(root).parts, "exported_network"))  # its packages serve relative imports
+    places = list(dict.fromkeys(map(place, (root, path.parent, Path.cwd()))))
+    return _LOAD_FILE.format(places=places, module=module, file=place(path))
 
 
 def _cifar_stem(full: nn.Module) -> list[str]:

@@ -27,6 +27,7 @@ from maskconv.utils.files import atomic_path, save_tensors, write_text
 FORMAT = "maskconv-export"
 FORMAT_VERSION = 1
 MANIFEST_FILE = "model.json"
+ROSTER_FILE = "image_hashes.pt"
 FORMATS = {
     "state_dict": ("state_dict.pt",),
     "compact": ("compact.pt",),
@@ -104,7 +105,7 @@ def _open_manifest(output: Path, run: TrainedRun, digest: str) -> dict[str, Any]
         files = {file: entry for file, entry in earlier["files"].items() if (output / file).exists()}
     except (FileNotFoundError, AttributeError, LookupError, TypeError, ValueError):
         same_run, files = False, {}
-    names = [MANIFEST_FILE, *usage_files(run, []), *(file for files in FORMATS.values() for file in files)]
+    names = [MANIFEST_FILE, ROSTER_FILE, *usage_files(run, []), *(file for files in FORMATS.values() for file in files)]
     if not same_run and (taken := [name for name in names if (output / name).exists()]):
         raise UserError(
             f"{output} already holds {', '.join(taken)}, and not from this run. Move them, or choose another --output."
@@ -130,6 +131,8 @@ def _open_manifest(output: Path, run: TrainedRun, digest: str) -> dict[str, Any]
 
 def _describe(output: Path, run: TrainedRun, manifest: dict[str, Any]) -> None:
     write_text(output / MANIFEST_FILE, json.dumps(manifest, indent=2) + "\n")
+    if run.roster is not None:
+        save_tensors(output / ROSTER_FILE, run.roster._asdict())
     for name, text in usage_files(run, manifest["files"], output).items():
         write_text(output / name, text)
 

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import filelock
 import yaml
 
+from maskconv.config.data import READING_KEYS
 from maskconv.config.names import is_own, last_edit, source_hash
 from maskconv.config.presets import departures, settings_of
 from maskconv.config.schema import Config, later_keys
@@ -20,6 +21,7 @@ from maskconv.data import Dataset
 from maskconv.machine.hardware import Hardware
 from maskconv.models import resolve_weights
 from maskconv.runs.folders import find_folder, short_name
+from maskconv.runs.inputs import Part, find_part, save_inputs
 from maskconv.runs.results import RESULT_FILE, Arm, RunResult, load_result, settings_in
 from maskconv.utils.errors import UserError
 from maskconv.utils.files import write_text
@@ -38,6 +40,7 @@ _NOT_IN_RECIPE = {
     "output",
     "data.root",
     "data.workers",
+    *(f"data.{key}" for key in READING_KEYS),
     "kernel",
 }
 _NOT_IN_TREATMENT = {"mask.name", "mask.tolerance", "mask.path"}
@@ -58,6 +61,7 @@ class Run:
     seed: int
     recipe: dict[str, Any]
     treatment: dict[str, Any]
+    parts: dict[str, Part] = field(default_factory=dict)  # the user's, by key
 
     @property
     def mask(self) -> str:
@@ -124,6 +128,10 @@ class Run:
             values["mask"] = {"name": "stock"}
         write_text(self.folder / CONFIG_FILE, yaml.safe_dump(values, sort_keys=False))
 
+    def save_inputs(self) -> None:
+        parts = [part for key, part in self.parts.items() if self.arm != "stock" or not key.startswith("mask.")]
+        save_inputs(self.folder, parts)
+
     @contextmanager
     def claim(self) -> Iterator[bool]:
         """Whether this process now has the folder to itself. The system frees the lock if the process dies."""
@@ -146,6 +154,9 @@ class Run:
 def plan_runs(config: Config, dataset: Dataset, hardware: Hardware, processes: int) -> list[Run]:
     """The runs that `config` asks for, each seed's baseline first."""
     values = _settings(config)
+    arguments, output = [config.model.arguments, config.augment.arguments], Path(config.output).expanduser()
+    parts = {key: find_part(values[key], arguments, output) for key in _CODE if is_own(values.get(key))}
+    values |= {f"{key}_inputs": part.revision for key, part in parts.items() if part.revision}
     recipe = {key: value for key, value in values.items() if not key.startswith("mask.") and key not in _NOT_IN_RECIPE}
     recipe |= {"data.fingerprint": dataset.fingerprint, "world_size": processes}
     recipe |= {"device": hardware.device.type, "precision": hardware.precision}
@@ -168,7 +179,7 @@ def plan_runs(config: Config, dataset: Dataset, hardware: Hardware, processes: i
         treatments["masked"] = masking | {"kernel": config.kernel}
     if config.reference:
         treatments["reference"] = masking
-    return [Run(config, arm, seed, recipe, keys) for seed in config.seeds for arm, keys in treatments.items()]
+    return [Run(config, arm, seed, recipe, keys, parts) for seed in config.seeds for arm, keys in treatments.items()]
 
 
 def _settings(config: Config) -> dict[str, Any]:

@@ -215,6 +215,9 @@ class Training:
         network = describe_network(self._run, self._session.dataset)
         contents = {**self._engine.state_dict(), "progress": asdict(self._progress), "network": network}
         contents |= {"parts": describe_parts(self._run), "preprocessing": asdict(self._batches.preprocessing)}
+        if roster := self._session.dataset.roster:
+            contents["roster"] = roster._asdict()
+        self._run.save_inputs()
         save_checkpoint(self._run.folder, contents)
 
     def _write_result(self, final: dict[str, Any]) -> RunResult:

@@ -90,6 +90,8 @@ def _check_storable(setting: str, state: dict[str, Any]) -> None:
 
 def _try_mask(run: Run, session: Session) -> None:
     """Audit the user's convolution, make the masks and run the twin."""
+    if run.config.mask.compress:
+        session.batches.sample(run.seed, 1)  # refuses a Dataset whose augmentation cannot be taken off
     # Compressing takes minutes. Magnitude masks of the same pattern meet the same mistakes and the same kernels.
     run = replace(run, config=replace(run.config, mask=replace(run.config.mask, compress=False)))
     config, mask = run.config, run.config.mask

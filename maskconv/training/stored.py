@@ -1,4 +1,4 @@
-"""Stored runs decide what a command leaves open, so that it finds them: the precision, and a folder's statistics."""
+"""Stored runs decide what a command leaves open, so that it finds them: the precision, and how data is read."""
 
 import itertools
 import logging
@@ -11,6 +11,9 @@ from typing import Any
 import torch
 import yaml
 
+from maskconv.config.data import READING_KEYS, DataConfig
+from maskconv.config.names import is_own
+from maskconv.config.presets import departures
 from maskconv.config.schema import Config
 from maskconv.data import Dataset, load_data
 from maskconv.data.load import Statistics
@@ -27,7 +30,39 @@ log = logging.getLogger(__name__)
 
 def plan_as_stored(config: Config, hardware: Hardware, world: World) -> tuple[list[Run], Dataset, Hardware]:
     """The runs of `config`, with the data and the hardware of the stored ones that they resume or are compared with."""
-    datasets = {data.fingerprint: data for data in _readings(config, world)}
+    if world.from_leader(lambda: _has_earlier_runs(config)):
+        earlier = replace(config, data=replace(config.data, **{key: getattr(DataConfig, key) for key in READING_KEYS}))
+        with suppress(UserError):
+            datasets = {data.sampled_fingerprint or data.fingerprint: data for data in _readings(earlier, world)}
+            runs, dataset, its_hardware = _plan(earlier, datasets, hardware, world)
+            if world.from_leader(lambda: _go_on(runs, dataset)):
+                log.info("Reading the data as the stored runs did. To start anew, choose another output.")
+                return runs, dataset, its_hardware
+    return _plan(config, {data.fingerprint: data for data in _readings(config, world)}, hardware, world)
+
+
+def _has_earlier_runs(config: Config) -> bool:
+    """Whether an earlier release may have read this data in its own way, and the command does not choose one."""
+    name, keys = config.data.name, {f"data.{key}" for key in READING_KEYS}
+    if (name != "folder" and not is_own(name)) or departures(config, keys):
+        return False
+    stored = (_stored_config(folder).get("data") for folder in Path(config.output).expanduser().glob("*/"))
+    return any(isinstance(data, dict) and (data.get("name"), data.get("background")) == (name, None) for data in stored)
+
+
+def _go_on(runs: list[Run], dataset: Dataset) -> bool:
+    """Whether these very runs are stored. A finished baseline alone is no reason to read the images the earlier way."""
+    begun = [run for run in runs if has_checkpoint(run.folder) or (run.folder / RESULT_FILE).exists()]
+    if dataset.sampled_fingerprint and dataset.files:  # which does not notice every edit
+        edited = max(Path(file).stat().st_mtime for file in dataset.files)
+        if any((run.folder / CONFIG_FILE).stat().st_mtime < edited for run in begun):
+            return False
+    return any(run.arm != "stock" or run.config.mask.is_stock or not run.load_result() for run in begun)
+
+
+def _plan(
+    config: Config, datasets: dict[str, Dataset], hardware: Hardware, world: World
+) -> tuple[list[Run], Dataset, Hardware]:
     planned = plan_runs(config, next(iter(datasets.values())), hardware, world.size)
     plans = {
         (data, precision): [

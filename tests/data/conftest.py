@@ -13,7 +13,6 @@ import pytest
 from PIL import Image
 
 from maskconv.data.sources.cifar import CIFARS
-from maskconv.data.sources.cifar_parquet import CLASS_NAMES
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +37,7 @@ class FakeCifar:
     def __init__(self, name):
         self.name, self.count = name, int(name.removeprefix("cifar"))
         random = np.random.RandomState(0)
-        self.classes = tuple(CLASS_NAMES[name].split())
+        self.classes = CIFARS[name].classes
         self.train, self.test = (
             (random.randint(256, size=(size, 3, 32, 32), dtype=np.uint8), random.permutation(size) % self.count)
             for size in (2 * self.count, self.count)

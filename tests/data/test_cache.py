@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from maskconv.data import load, load_dataset
+from maskconv.data import load_dataset
+from maskconv.data.sources import archives
 
 
 @pytest.fixture
@@ -62,20 +63,20 @@ def test_what_a_killed_writer_left_is_removed(archive, cache):
 
 def test_another_format_version_keeps_its_own_file(archive, cache, monkeypatch):
     load_dataset("cifar10", archive)
-    monkeypatch.setattr("maskconv.data.cache.FORMAT_VERSION", 99)
+    monkeypatch.setattr("maskconv.data.decoding.splits.CACHE_VERSION", 99)
     load_dataset("cifar10", archive)
     assert len(list(cache.glob("*.pt"))) == 2
 
 
 def test_parallel_jobs_decode_once(cifar10, archive, monkeypatch):
-    calls, read_packed = [], load.read_packed
+    calls, read_packed = [], archives.read
 
     def slow_read(*arguments):
         calls.append(arguments)
         time.sleep(0.2)
         return read_packed(*arguments)
 
-    monkeypatch.setattr(load, "read_packed", slow_read)
+    monkeypatch.setattr(archives, "read", slow_read)
     with ThreadPoolExecutor(3) as pool:
         for dataset in pool.map(load_dataset, ["cifar10"] * 3, [archive] * 3):
             cifar10.assert_is(dataset)

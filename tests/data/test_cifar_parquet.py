@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from maskconv.data import load_dataset
-from maskconv.data.sources.cifar_parquet import BATCH_OPENINGS
+from maskconv.data.sources.cifar import BATCH_OPENINGS
 from maskconv.utils.errors import UserError
 
 
@@ -26,12 +26,12 @@ def test_the_batches_of_cifar10_get_the_archives_order(cifar10, tmp_path):
 
 def test_a_wrong_cut_or_missing_file_is_named(cifar10, tmp_path):
     folder = cifar10.parquet(tmp_path / "data")
-    with pytest.raises(UserError, match=r"train-00000.* columns img and fine_label"):
+    with pytest.raises(UserError, match=r"train-00000.* one called fine_label"):
         load_dataset("cifar100", str(folder))
     test = folder / "test-00000-of-00001.parquet"
     test.write_bytes(test.read_bytes()[:-100])
-    with pytest.raises(UserError, match=r"test-00000.* download it again"):
+    with pytest.raises(UserError, match=r"test-00000.* Download it again"):
         load_dataset("cifar10", str(folder))
     test.unlink()
-    with pytest.raises(UserError, match="lacks test-00000"):
+    with pytest.raises(UserError, match=r"lacks a split.* test-00000"):
         load_dataset("cifar10", str(folder))

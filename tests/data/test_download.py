@@ -25,13 +25,13 @@ TRAIN, TEST, ARCHIVE = "train-00000-of-00001.parquet", "test-00000-of-00001.parq
 def served(cifar10, tmp_path, monkeypatch):
     """The files of both hosts, by name."""
     files = {path.name: path for path in cifar10.parquet(tmp_path / "served").iterdir()}
-    sums = {name: hashlib.sha256(files[name].read_bytes()).hexdigest() for name in (TRAIN, TEST)}
+    sums = [hashlib.sha256(files[name].read_bytes()).hexdigest() for name in (TRAIN, TEST)]
     archive = files[ARCHIVE] = cifar10.pack(tmp_path / "served")
     cifar, md5 = CIFARS["cifar10"], hashlib.md5(archive.read_bytes()).hexdigest()
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=archive.parent)) as server:
         server.handle_error = lambda *_: None  # torchvision hangs up on its first request
         url = f"http://127.0.0.1:{server.server_port}/{ARCHIVE}"
-        monkeypatch.setitem(CIFARS, "cifar10", replace(cifar, url=url, md5=md5, hub=replace(cifar.hub, files=sums)))
+        monkeypatch.setitem(CIFARS, "cifar10", replace(cifar, url=url, md5=md5, checksums=sums))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield files
@@ -41,7 +41,7 @@ def served(cifar10, tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def client(cache, served, monkeypatch):
     def download(repository, file, *, repo_type, revision, local_dir):
-        assert (repository, repo_type, revision) == ("uoft-cs/cifar10", "dataset", CIFARS["cifar10"].hub.revision)
+        assert (repository, repo_type, revision) == ("uoft-cs/cifar10", "dataset", CIFARS["cifar10"].revision)
         return shutil.copy(served[file.removeprefix("plain_text/")], local_dir)
 
     monkeypatch.setattr(

@@ -18,14 +18,15 @@ from torchvision.transforms import v2
 
 from maskconv.config.data import AugmentConfig
 from maskconv.data import Preprocessing, load_data, load_dataset
-from maskconv.data.batches import Batches, workers
+from maskconv.data.batches import Batches
 from maskconv.data.batches.feed import Job, Reader, can_pin, feed
 from maskconv.data.batches.transforms import Transforms
-from maskconv.data.batches.workers import start_workers
 from maskconv.data.dataset import Stream
 from maskconv.data.decoding import splits
 from maskconv.data.sources.base import Tensors
+from maskconv.machine import workers
 from maskconv.machine.hardware import Hardware
+from maskconv.machine.workers import start_workers
 from maskconv.machine.world import World
 from maskconv.utils.errors import UserError
 
@@ -177,7 +178,7 @@ def test_where_workers_cannot_start_the_run_reads_by_itself(monkeypatch):
 @pytest.mark.parametrize("end", ["raise KeyError", "os._exit(1)"])
 def test_workers_do_not_outlast_a_program_that_fails_while_it_holds_them(end):
     program = f"""
-import os, maskconv.data.batches.workers as module
+import os, maskconv.machine.workers as module
 held = module.start_workers([bytes(10**6)], [0] * 9, workers=1, pin_memory=False)
 next(held)
 {end}

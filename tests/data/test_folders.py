@@ -164,7 +164,7 @@ def test_a_dark_frame_among_sixteen_bit_images_stays_dark(root):
         (np.int32, [-1000], "from -1000 to -1000 have no fixed range"),
         (np.int32, [2**20], "have no fixed range"),
         (np.int32, [200, 60000], "not clear which value is white"),
-        (np.uint16, [200], "would all be black"),
+        (np.uint16, [200], "would lose their contrast"),
         (np.float32, [0.5], "floating-point"),
     ],
 )

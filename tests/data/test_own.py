@@ -60,7 +60,7 @@ def batches(configure):
 )
 def test_every_form_of_the_same_pixels_gives_them(named, item):
     dataset = load_dataset(named(item), image_size=12)
-    assert (dataset.train.images.dtype, dataset.classes, dataset.from_files) == (torch.uint8, ("0", "1", "2"), True)
+    assert (dataset.train.images.dtype, dataset.classes, dataset.is_pixels) == (torch.uint8, ("0", "1", "2"), True)
     assert torch.equal(dataset.train.images, PIXELS)
     assert dataset.test.labels.tolist() == [0, 1, 2] * 8
 
@@ -78,9 +78,11 @@ def test_tensors_keep_their_size_unless_another_is_asked_for(named):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("visible", [False, True])
 def test_normalised_tensors_reach_the_model_as_they_are(named, batches, stream, visible):
-    steps = "T.Compose([T.ConvertImageDtype(torch.float32), T.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.25])])"
+    steps = "T.Compose([T.ToTensor(), T.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.25])])"
     attribute = "transform" if visible else "steps"
-    made = batches(load_dataset(named(f"self.{attribute}(x), y", f"{attribute} = {steps}"), stream=stream))
+    made = batches(
+        load_dataset(named(f"self.{attribute}(T.ToPILImage()(x)), y", f"{attribute} = {steps}"), stream=stream)
+    )
     expected = (PIXELS / 255 - torch.tensor([0.4, 0.5, 0.6]).view(3, 1, 1)) / torch.tensor([0.2, 0.3, 0.25]).view(
         3, 1, 1
     )
@@ -144,7 +146,7 @@ def test_labels_of_the_items_win_over_stale_targets(named):
 
 def test_a_worker_that_is_not_forked_needs_no_picklable_dataset(named):
     stream = load_dataset(named(returned="[type('Local', (Mine,), {})()] * 2"), stream=True).train
-    assert torch.equal(decode(pickle.loads(pickle.dumps(stream)))[0].images, PIXELS)
+    assert torch.equal(decode(pickle.loads(pickle.dumps(stream)))[0][0].images, PIXELS)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_a_stream_reads_in_any_order_and_mends_its_copy(folders, hub, cache):
     for copy in cache.glob("*.bin"):
         os.truncate(copy, 200)
     order, stream = torch.randperm(14), load(hub, stream=True).train
-    (decoded,) = decode(pickle.loads(pickle.dumps(stream)).take(order))
+    (decoded,), _ = decode(pickle.loads(pickle.dumps(stream)).take(order))
     assert torch.equal(decoded.images, load(folders).train.images[order])
 
 

@@ -58,7 +58,10 @@ def test_each_split_may_have_its_table_and_its_own_image_of_one_name(folders, tm
 
 def test_numbers_are_sorted_as_numbers_and_an_edited_label_is_noticed(flat):
     root, rows = flat
-    for labels, classes in ((["10", "2.0", "02", "9.0E+00"], ("2", "9", "10")), (["b", "B", "b", "a"], ("a", "b"))):
+    for labels, classes in (
+        (["10", "2.0", "02", "9.0E+00"], ("2", "9", "10")),
+        (["b", "c", "b", "a"], ("a", "b", "c")),
+    ):
         lines = [f"{row[0]},{labels[index % 4]}" for index, row in enumerate(rows)]
         (root / "labels.csv").write_text("\n".join(["image,label", *lines]))
         assert load(root).classes == classes
@@ -71,7 +74,7 @@ def test_numbers_are_sorted_as_numbers_and_an_edited_label_is_noticed(flat):
         (b"cat_train_00.png,,train", "Line 14 .* has no label"),
         (b"cat_train_00.png,#REF!,train", "Line 14 .* has no label"),
         (b"cat_train_00.png,dog,train", "Line 14 .* as 'dog' for train, but Line 8 "),
-        (b"cat_train_00.png,cat,test", "Line 14 .* for test, but Line 8 "),
+        (b"cat_train_00.png,cat,test", "Line 8 .* for train, but Line 14 .* for test"),
         (b"cat_train_00.png,cat,later", "Line 14 .* has the split 'later'"),
         (b"cat_train_00.png,cat,train,big", "Line 14 .* more cells than the header"),
         (b'cat_train_00.png,cat,"train\ndog_train_00.png,dog,train', "Line 14 .* quote that is never closed"),

@@ -237,13 +237,13 @@ def test_cifar_at_another_size_is_scaled_as_in_training_also_without_stored_step
     stored = checkpoint.pop("preprocessing")
     save_checkpoint(folder, checkpoint)
     preprocessing = load_trained(folder, run_code=True).preprocessing
-    assert vars(preprocessing) == stored
+    assert vars(preprocessing) == stored | {"background": None}
     assert main(["export", str(folder), "-f", "state_dict", "--run-code"]) == 0
     photo = Path("photos/test/red/0.png").resolve()
     torch.testing.assert_close(run_readme(folder / "export", photo)[0], preprocessing([photo]))
 
 
-def test_what_the_first_release_stored_gives_its_figures(evaluated, capsys):
+def test_what_the_first_release_stored_gives_its_figures(evaluated, refused):
     with zipfile.ZipFile(Path(__file__).parents[1] / "release_8f62922.zip") as archive:
         archive.extractall("old")
     (folder,) = Path("old/runs").glob("*erk*")
@@ -251,8 +251,9 @@ def test_what_the_first_release_stored_gives_its_figures(evaluated, capsys):
         assert_as_in_training(found := evaluated(model), folder)
         assert found["generated_data"]
     (folder / "export").rename("release")
-    assert main(["predict", "release", "photos/test/red/0.png"]) == 0
-    assert "fitted straight to 8 pixels" in capsys.readouterr().err
+    assert "--image-size" in refused("predict", "release", "photos/test/red/0.png")
+    assert "--image-size" in refused("evaluate", "release", "--data", "synthetic")
+    assert open_classifier("release", image_size=32).run.preprocessing == open_classifier(folder).run.preprocessing
 
 
 def test_the_readme_prepares_the_pixels_that_training_saw():

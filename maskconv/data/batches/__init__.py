@@ -8,20 +8,21 @@ flips, cutout and mixing are done there, a batch at a time.
 import itertools
 import logging
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from maskconv.config.bounds import require
 from maskconv.config.schema import Config
-from maskconv.data.batches.feed import Job, Reader, default_workers, feed
+from maskconv.data.batches.feed import Job, Reader, feed
 from maskconv.data.batches.mixing import mix
 from maskconv.data.batches.transforms import Transforms
 from maskconv.data.dataset import Dataset, Split, Stream
-from maskconv.data.preprocessing import Preprocessing
 from maskconv.data.seeds import derive_seed
 from maskconv.data.sources.base import Tensors
 from maskconv.machine.hardware import Hardware
+from maskconv.machine.workers import default_workers
 from maskconv.machine.world import World
 from maskconv.utils.errors import UserError
 
@@ -46,14 +47,12 @@ class Batches:
         # The few images left over differ from epoch to epoch, and every step has one shape.
         self.per_epoch = count // self.size
         self.test_images = len(dataset.test)
-        self.preprocessing = Preprocessing(
-            side, dataset.mean, dataset.std, config.data.resize, dataset.stored_size, dataset.from_files
-        )
+        self.preprocessing = dataset.preprocessing(config.data.resize)
         for key, pixels in (("augment.crop", augment.crop), ("augment.cutout", augment.cutout)):
             require(pixels < side, key, pixels, f"less than the side of the images ({side})")
 
         crops = isinstance(train, Stream) and not train.source.framed and augment.crop > 0
-        transforms = Transforms(augment, side, crops, dataset.from_files)
+        transforms = Transforms(augment, side, crops, dataset.is_pixels)
         self._shift = 0 if crops else augment.crop
         self._mixes = bool(augment.mixup or augment.cutmix)
         self._workers = default_workers(hardware.device) if config.data.workers is None else config.data.workers
@@ -98,7 +97,10 @@ class Batches:
     def sample(self, seed: int, count: int) -> Iterator[Batch]:
         """Up to `count` training images without augmentation, in whole batches that are the same in every process."""
         chosen = torch.randperm(len(self._train), generator=torch.Generator().manual_seed(seed))[:count]
-        return self._plain(self._train.take(chosen), slice(None), self._config.batch_size)
+        split = self._train.take(chosen)
+        if isinstance(split, Stream):
+            split = replace(split, source=split.source.unaugmented())
+        return self._plain(split, slice(None), self._config.batch_size)
 
     def close(self) -> None:
         """End the worker processes, if there are any. The next batch starts them again."""

@@ -3,7 +3,6 @@
 Each image is seeded by its place, so a batch does not depend on the number of workers or on where reading began.
 """
 
-import os
 from collections.abc import Generator, Iterable
 from typing import NamedTuple
 
@@ -12,10 +11,10 @@ import torch
 from torch import Tensor
 
 from maskconv.data.batches.transforms import Transforms
-from maskconv.data.batches.workers import start_workers
 from maskconv.data.dataset import Stream
 from maskconv.data.decoding.images import square
 from maskconv.data.seeds import derive_seed, seed_all
+from maskconv.machine.workers import start_workers
 from maskconv.utils.calling import kept_random_state
 from maskconv.utils.errors import UserError
 
@@ -76,10 +75,3 @@ def can_pin() -> bool:
         return torch.empty(1).pin_memory().is_pinned()
     except RuntimeError:
         return False
-
-
-def default_workers(device: torch.device) -> int:
-    """This process's share of the cores. Where they also train, decoding needs only a few."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(1, min(16, cores // 8 if device.type == "cpu" else cores - 1))

@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 
 from maskconv.config.data import AugmentConfig
 from maskconv.config.names import check_call, is_own, resolve_callable
-from maskconv.data.decoding.images import Picture, square
+from maskconv.data.decoding.images import Decoder, Picture, square
 from maskconv.data.sources.scales import normalisation
 from maskconv.data.user_code import as_picture, running
 from maskconv.utils.errors import UserError, first_line
@@ -62,7 +62,7 @@ class Transforms:
         given = pixels / 255 if self._is_own or pixels.is_floating_point() else pixels.clone()
         with running(self._what):
             result = transform(given)
-        picture = as_picture(result, self._what)
+        picture = as_picture(result, self._what, Decoder(background=None))
         size = tuple(picture.shape[1:]) if isinstance(picture, Tensor) else picture.size[::-1]
         if size != (self._side, self._side):
             raise UserError(

@@ -1,10 +1,16 @@
 """One image: from a file to upright RGB, and to a square of pixels."""
 
-from typing import IO
+import io
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -13,53 +19,128 @@ from maskconv.utils.files import StrPath
 
 # A tensor is 3×H×W with white at 255: uint8, or float32 for values between or beyond those levels.
 Picture = Image.Image | Tensor
+File = StrPath | IO[bytes]
+Range = Sequence[float] | str | None
 
-_DEPTH = "maskconv depth"  # a key of `Image.info`: the bits that a grey image was stored with, and those that it uses
-
-
-def read_image(file: StrPath | IO[bytes], name: object = None) -> Image.Image:
-    try:
-        with Image.open(file) as image:
-            return to_rgb(image)
-    except Exception as error:  # Each of Pillow's decoders has its own errors.
-        raise UserError(f"{name or file} is not a readable image ({error}). Replace it or remove it.") from error
+_DEPTH = "maskconv depth"  # a key of `Image.info`
+_TURNS = dict(zip(range(2, 9), map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), strict=True))  # by EXIF orientation
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
-    """An upright RGB copy."""
-    declares_16_bits = image.mode.startswith("I;16") or image.format in ("PNG", "PPM")
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # `convert` would clip it to white
-        values = np.asarray(image)
-        low, high = int(values.min()), int(values.max())
-        if low < 0 or high > 65535:
-            raise ValueError(f"pixels from {low} to {high} have no fixed range; save it with 8 or 16 unsigned bits")
-        # Nothing fills 32 bits. They are what an array of ordinary integers is saved with.
-        stored, used = 16 if declares_16_bits else 32, 16 if high > 255 else 8
-        image = Image.fromarray((values if (stored, used) == (32, 8) else values >> 8).astype(np.uint8))
-        image.info[_DEPTH] = (stored, used) if high else None
-    elif image.mode == "F":
-        raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
-    elif image.mode == "P":  # Straight to RGB, a palette with transparency warns.
-        image = image.convert("RGBA")
-    return image if image.mode == "RGB" else image.convert("RGB")
+class Depth(NamedTuple):
+    """A deep image's values, the one taken for white, and whether 8 bits show too few of them."""
+
+    low: int
+    high: int
+    white: int
+    is_dim: bool
 
 
-def depth(picture: Picture) -> tuple[int, int] | None:
+@dataclass(frozen=True)
+class Decoder:
+    """The fields are the `data` keys of these names. With a declared range, a deep image stays in floats."""
+
+    background: str | None = "gray"
+    pixel_range: Range = None
+
+    def read(self, file: File, name: object = None) -> Picture:
+        try:
+            with Image.open(file) as image:
+                return self.convert(image)
+        except Exception as error:  # Each of Pillow's decoders has its own errors.
+            raise UserError(f"{name or file} is not a readable image ({error}). Replace it or remove it.") from error
+
+    def convert(self, image: Image.Image) -> Picture:
+        """An upright RGB copy."""
+        stores_16_bits = image.mode.startswith("I;16") or image.format in ("PNG", "PPM")
+        values, image, found = _deep_colour(image), _upright(image), None
+        if is_grey := image.mode[0] in "IF":  # `convert` would clip it to white
+            values = np.asarray(image)[..., None]
+        if values is not None and isinstance(self.pixel_range, list | tuple):
+            black, white = self.pixel_range
+            levels = ((values.astype(np.float64) - black) * (255 / (white - black))).clip(0, 255)
+            levels = torch.from_numpy(np.nan_to_num(levels)).float().permute(2, 0, 1).expand(3, -1, -1)
+            if image.mode != "RGBA" or self.background is None:
+                return levels
+            ground = square(Image.new("RGB", (1, 1), self.background), 1).float()
+            return ground.lerp(levels, torch.tensor(np.asarray(image)[..., 3]) / 255)
+        if values is not None:
+            found = _measure(values, stores_16_bits or not is_grey)
+            if is_grey:
+                image = Image.fromarray((values[..., 0] >> (8 if found.white > 255 else 0)).astype(np.uint8))
+        image = self._opaque(image)
+        image.info = {_DEPTH: found} if found and found.high and self.pixel_range is None else {}
+        return image
+
+    def _opaque(self, image: Image.Image) -> Image.Image:
+        if image.mode in ("P", "PA", "LA", "RGBa") or "transparency" in image.info:
+            image = image.convert("RGBA")
+        if image.mode != "RGBA" or self.background is None or image.getchannel("A").getextrema() == (255, 255):
+            return image.convert("RGB")
+        shown = Image.alpha_composite(Image.new("RGBA", image.size, self.background), image).convert("RGB")
+        if np.ptp(shown.getextrema(), 1).max() < 8 < 64 < np.ptp(image.getextrema(), 1).max():
+            raise ValueError(f"it is transparent, and blank on data.background={self.background}; try another colour")
+        return shown
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` writes all tags again, and fails on any that is malformed."""
+    image.load()
+    with suppress(Exception):  # no orientation, or none that can be read
+        return image.transpose(_TURNS[image.getexif()[ExifTags.Base.Orientation]])
+    return image
+
+
+def _deep_colour(image: Any) -> np.ndarray | None:
+    """H×W×3 of 16 bits. Pillow keeps only a colour's high byte, so the file is decoded in both byte orders."""
+    tiles = [
+        ("raw", *tile[1:3], "RGB;16B") if tile[3] == ("RGB", 65535) else tile for tile in vars(image).get("tile", ())
+    ]
+    if not tiles or not re.search(r"^\(?'(RGB[AXa]?|LA|R);16[BLN]", repr(tiles[0][3])):
+        return None
+    image.fp.seek(0)
+    contents, halves = image.fp.read(), []
+    other = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
+    for order in (str, lambda mode: "RGBA" if mode == "LA;16B" else mode[:-3] + other[mode[-3:]]):
+        half: Any = Image.open(io.BytesIO(contents))
+        half.tile = [
+            type(stored)(*tile[:3], order(tile[3]) if isinstance(tile[3], str) else (order(tile[3][0]), *tile[3][1:]))
+            for stored, tile in zip(half.tile, tiles, strict=True)
+        ]
+        halves.append(np.asarray(_upright(half), np.uint16)[..., :3])
+    return halves[0] << 8 | (halves[1][..., 1:2] if tiles[0][3] == "LA;16B" else halves[1])
+
+
+def _measure(values: np.ndarray, stores_16_bits: bool) -> Depth:
+    low, high = values.min(), values.max()
+    if values.dtype.kind == "f" or low < 0 or high > 65535:
+        kind = "floating-point pixels" if values.dtype.kind == "f" else "pixels"
+        raise ValueError(f"{kind} from {low} to {high} have no fixed range; give data.pixel_range=[BLACK,WHITE]")
+    if not stores_16_bits and high < 256:  # Nothing fills 32 bits. They are what ordinary integers are saved with.
+        return Depth(int(low), int(high), 255, False)
+    used = np.bincount(values.ravel()).nonzero()[0]
+    levels = len(np.unique(used >> 8))
+    return Depth(int(low), int(high), 65535, high < 256 or levels < min(64, len(used) / 2))
+
+
+def depth(picture: Picture) -> Depth | None:
+    """None for an 8-bit image, and where the range is declared."""
     return None if isinstance(picture, Tensor) else picture.info.get(_DEPTH)
 
 
-def check_depths(examples: dict[tuple[int, int], str]) -> None:
-    """Whether a dim image is dark or has 8-bit values shows only beside the others. `examples` has one of each."""
-    if (32, 8) in examples and (32, 16) in examples:
+def check_depths(depths: Mapping[str, Depth], way_out: str = "data.pixel_range={}") -> None:
+    """A few dim images among others are dark frames. Most being dim means that the type's range is not theirs."""
+    low, high = min(each.low for each in depths.values()), max(each.high for each in depths.values())
+    whites, dim = {each.white: name for name, each in depths.items()}, [name for name in depths if depths[name].is_dim]
+    declared, full = way_out.format(f"[{low},{high}]"), way_out.format("full")
+    if len(whites) > 1:
         raise UserError(
-            f"{examples[32, 8]} has 32-bit pixels up to 255 and {examples[32, 16]} has larger ones, so it is not "
-            "clear which value is white. Save the images with 8 or 16 bits."
+            f"{whites[255]} has 32-bit pixels up to 255 and {whites[65535]} has larger ones, so it is not clear which "
+            f"value is white. Give black and white, as in {declared}."
         )
-    if (16, 8) in examples and (16, 16) not in examples:
+    if 65535 in whites and (len(dim) > len(depths) / 2 or 0 < high - low < 4096):
         raise UserError(
-            f"{examples[16, 8]} has 16-bit pixels, but no such image has a value above 255 of 65535, so they would "
-            "all be black. Save them with 8 bits."
+            f"{[*dim, *depths][0]} is a 16-bit image, and values from {low} to {high} would lose their contrast in "
+            f"0..65535. Give black and white, as in {declared}, or accept that loss with {full}."
         )
 
 

@@ -1,44 +1,49 @@
-"""From chosen images to a data set: all of them decoded into memory, or streamed."""
+"""From chosen images to a data set: all of them decoded into memory and cached, or streamed."""
 
+import hashlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from maskconv.data.dataset import Dataset, Split, Stream, make_dataset, refined
-from maskconv.data.decoding.images import check_depths, depth, square
+from maskconv.data.cache import cache_folder, sole_writer, stamp
+from maskconv.data.dataset import Dataset, Split, Stream, fingerprint, make_dataset, refined
+from maskconv.data.decoding.images import Depth, check_depths, depth, square
 from maskconv.data.seeds import seed_all
 from maskconv.utils.calling import kept_random_state
 from maskconv.utils.errors import UserError
+from maskconv.utils.files import StrPath, save_tensors
+from maskconv.utils.tensor_files import read_own_file
 
 log = logging.getLogger(__name__)
 
 # Fixed, and no share of the machine's memory, so that a command trains the same way on every machine.
 STREAM_ABOVE = 2**30
-# A stream's statistics and fingerprint come from this many training and test images.
+# Part of a cached file's name, so that two versions of maskconv never read or overwrite each other's.
+CACHE_VERSION = 2
+_CACHED = ("name", "classes", "mean", "std", "fingerprint", "has_deep_images")
+# A stream's statistics come from this many training images, and its depth also from this many test images.
 _SAMPLED = 256, 32
 
 
-def memory_limit() -> float:
-    """Half of the machine's memory, since batches are made from a second copy with the pixels last."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2 if hasattr(os, "sysconf") else float("inf")
-
-
 def check_memory(count: int, side: int, remedy: str, value_bytes: int = 1) -> None:
-    if (needed := 3 * side**2 * count * value_bytes) > memory_limit():
+    """The limit is half of the machine's memory, since batches are made from a second copy with the pixels last."""
+    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2 if hasattr(os, "sysconf") else float("inf")
+    if (needed := 3 * side**2 * count * value_bytes) > limit:
         raise UserError(
             f"{count:,} images of {side} pixels take {needed / 1e9:,.1f} GB, and the limit is half of this machine's "
-            f"memory, {memory_limit() / 1e9:.1f} GB. Lower data.image_size or data.train_limit, or {remedy}."
+            f"memory, {limit / 1e9:.1f} GB. Lower data.image_size or data.train_limit, or {remedy}."
         )
 
 
-def streams(train: Stream, test: Stream, choice: bool | None, value_bytes: int = 1) -> bool:
+def streams(train: Stream, test: Stream, choice: bool | None, floats: bool) -> bool:
     """Whether to stream, given `data.stream`."""
-    count, side = len(train) + len(test), train.images.shape[-1]
+    count, side, value_bytes = len(train) + len(test), train.images.shape[-1], 4 if floats else 1
     if choice is None:
         return 3 * side**2 * count * value_bytes > STREAM_ABOVE
     if not choice:
@@ -46,34 +51,87 @@ def streams(train: Stream, test: Stream, choice: bool | None, value_bytes: int =
     return choice
 
 
-def decode(*splits: Stream) -> list[Split]:
-    depths: dict[tuple[int, int], str] = {}
+def decode(*splits: Stream) -> tuple[list[Split], bool]:
+    """The splits in memory, and whether they hold deep images that are read over their type's whole range."""
+    depths: dict[str, Depth] = {}
     with kept_random_state():
         decoded = [_decode(split, depths) for split in splits]
-    check_depths(depths)
-    return decoded
+    if depths:
+        check_depths(depths)
+    return decoded, bool(depths)
 
 
-def streamed(name: str, train: Stream, test: Stream, classes: Sequence[str]) -> Dataset:
+def in_memory(name: str, train: Stream, test: Stream, classes: Sequence[str]) -> Dataset:
+    log.info("Decoding %d images.", len(train) + len(test))
+    (first, second), is_deep = decode(train, test)
+    return replace(make_dataset(name, first, second, classes), has_deep_images=is_deep)
+
+
+def streamed(name: str, train: Stream, test: Stream, classes: Sequence[str], decoding: object) -> Dataset:
+    """`decoding` has a `repr` that tells all ways to make pixels of the same contents apart."""
     log.info("Streaming %d images. Memory holds only the next few batches.", len(train) + len(test))
-    train, test = (replace(split, source=split.source.for_any_order(split.rows)) for split in (train, test))
-    details = [part for split in (train, test) for part in (split.source.identity(split.rows), split.labels.numpy())]
-    seen_train, seen_test = decode(_some(train, _SAMPLED[0]), _some(test, _SAMPLED[1]))
-    sample = make_dataset(name, seen_train, seen_test, classes)
-    return replace(sample, train=train, test=test, fingerprint=refined(sample.fingerprint, *map(bytes, details)))
+    splits = [replace(split, source=split.source.for_any_order(split.rows)) for split in (train, test)]
+    sizes = [bytes(part) for split in splits for part in (split.source.sizes(split.rows), split.labels.numpy())]
+    (first, second), is_deep = decode(*map(_some, splits, _SAMPLED))
+    sample = make_dataset(name, first, second, classes)
+    sampled = refined(sample.fingerprint, *sizes)
+    whole = refined(sampled, repr(decoding).encode(), *(bytes(split.digests().numpy()) for split in (train, test)))
+    fields = {"fingerprint": whole, "sampled_fingerprint": sampled, "has_deep_images": is_deep}
+    return replace(sample, train=splits[0], test=splits[1], **fields)  # type: ignore[arg-type]
+
+
+def cached(key: str, files: Sequence[StrPath], make: Callable[[], Dataset], selection: bytes = b"") -> Dataset:
+    """What `make` gives, from the cache unless one of `files` has changed, come or gone, or `selection` has."""
+    path = cache_folder() / f"decoded-{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}-v{CACHE_VERSION}.pt"
+    signature = hashlib.sha256(b"".join([selection, *map(stamp, files)])).hexdigest()
+    if dataset := _read(path, signature, report=False):
+        return dataset
+    with sole_writer(path):
+        if dataset := _read(path, signature, report=True):
+            return dataset
+        dataset = make()
+        contents = {key: getattr(dataset, key) for key in _CACHED} | {
+            "splits": [vars(dataset.train), vars(dataset.test)]
+        }
+        try:
+            save_tensors(path, {"signature": signature, **contents})
+        except OSError as error:
+            remedy = (
+                "Set MASKCONV_CACHE to a writable folder with free space, or each run will decode the images again."
+            )
+            log.warning("Cannot write the cache %s (%s). %s", path, error.strerror or error, remedy)
+    return dataset
+
+
+def _read(path: Path, signature: str, report: bool) -> Dataset | None:
+    problem = "is damaged"
+    try:
+        stored = read_own_file(path)
+        train, test = (Split(**split) for split in stored["splits"])
+        if stored["signature"] != signature:
+            problem = "is out of date, because the files have changed"
+        elif stored["fingerprint"] == fingerprint(train, test, stored["classes"], stored["mean"], stored["std"]):
+            return Dataset(train=train, test=test, **{key: stored[key] for key in _CACHED})
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return None
+    except Exception:  # A damaged file can fail anywhere in the reader.
+        pass
+    if report:
+        log.warning("The cache %s %s. Rebuilding it.", path, problem)
+    return None
 
 
 def _some(split: Stream, count: int) -> Stream:
     return split.take(torch.from_numpy(np.sort(np.random.RandomState(0).permutation(len(split))[:count])))
 
 
-def _decode(split: Stream, depths: dict[tuple[int, int], str]) -> Split:
+def _decode(split: Stream, depths: dict[str, Depth]) -> Split:
     images = torch.from_numpy(np.empty(split.images.shape, np.uint8))
     for index, row in enumerate(tqdm(split.rows.tolist(), "Decoding", unit="image", leave=False, disable=None)):
         seed_all(row)
         picture = split.source.read(row)
-        if kind := depth(picture):
-            depths.setdefault(kind, split.source.name(row))
+        if found := depth(picture):
+            depths[split.source.name(row)] = found
         pixels = square(picture, images.shape[-1])
         if pixels.is_floating_point() and not images.is_floating_point():
             # Floats that ToTensor made of 8-bit pixels go back into a quarter of the memory.

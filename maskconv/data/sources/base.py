@@ -1,15 +1,17 @@
 """Images that are read when they are asked for."""
 
+import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
-from maskconv.data.decoding.images import Picture, read_image
+from maskconv.data.cache import remembered_digests, stamp
+from maskconv.data.decoding.images import Decoder, File, Picture
 from maskconv.utils.errors import UserError
 
 
@@ -18,6 +20,7 @@ class Source(ABC):
 
     # Whether the images are already cut to what the model should see, and so get no random resized crop.
     framed = False
+    decode: Callable[[File, str], Picture] = Decoder().read
 
     @abstractmethod
     def read(self, row: int) -> Picture: ...
@@ -25,12 +28,24 @@ class Source(ABC):
     def name(self, row: int) -> str:
         return f"image {row}"
 
-    def identity(self, rows: Tensor) -> bytes:
-        """What tells these images from others without decoding them, the same wherever they lie."""
-        return rows.numpy().tobytes()
+    def decoded_by(self, decode: Callable[[File, str], Picture]) -> "Source":
+        source = copy.copy(self)
+        source.decode = decode
+        return source
+
+    def digests(self, rows: Tensor) -> np.ndarray:
+        """An int64 hash of each image's whole contents, the same wherever it lies."""
+        raise NotImplementedError
+
+    def sizes(self, rows: Tensor) -> np.ndarray:
+        """What stands for `digests` in the fingerprint of a stream that an earlier release stored."""
+        return rows.numpy()
 
     def for_any_order(self, rows: Tensor) -> "Source":
         """A source that reads `rows` quickly in any order. This one need do so only in rising order."""
+        return self
+
+    def unaugmented(self) -> "Source":
         return self
 
 
@@ -68,20 +83,22 @@ class Files(Source):
         return os.fsdecode(self._paths[self._starts[row] : self._starts[row + 1]])
 
     def read(self, row: int) -> Picture:
-        return read_image(self.name(row))
+        return self.decode(self.name(row), self.name(row))
 
-    def identity(self, rows: Tensor) -> bytes:
+    def digests(self, rows: Tensor) -> np.ndarray:
+        paths = [self.name(row) for row in rows.tolist()]
+        return remembered_digests(paths[0], map(stamp, paths), lambda index: Path(paths[index]).read_bytes())
+
+    def sizes(self, rows: Tensor) -> np.ndarray:
         sizes = np.fromiter((Path(self.name(row)).stat().st_size for row in rows.numpy()), np.int64)
         if not sizes.all():
             raise UserError(f"{self.name(int(rows[sizes.argmin()]))} is empty. Replace it or remove it.")
-        return sizes.tobytes()
+        return sizes
 
 
 def list_files(classes: Sequence[str], train: list[tuple[str, int]], test: list[tuple[str, int]]) -> Listing:
     """From each image's path and label."""
-
-    def labelled(images: list[tuple[str, int]]) -> Labelled:
-        return Labelled(Files([path for path, _ in images]), [label for _, label in images])
-
-    paths = [path for path, _ in train + test]
-    return Listing(tuple(classes), labelled(train), labelled(test) if test else None, paths)
+    first, second = (
+        Labelled(Files([path for path, _ in each]), [label for _, label in each]) for each in (train, test)
+    )
+    return Listing(tuple(classes), first, second if test else None, [path for path, _ in train + test])

@@ -1,140 +1,145 @@
-"""The official CIFAR archives: the python and the binary version, packed or unpacked."""
+"""CIFAR: finding or fetching a copy, which may be an official archive, Parquet files or class folders."""
 
 import hashlib
-import io
 import logging
-import pickle
-import tarfile
-import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-import numpy as np
 import torch
 from torchvision.datasets import CIFAR10, CIFAR100
 from torchvision.datasets.utils import check_integrity, download_url
 
 from maskconv.data.cache import cache_folder, sole_writer
-from maskconv.data.dataset import Dataset, Split, make_dataset
-from maskconv.data.sources.folders import child
+from maskconv.data.dataset import Dataset, Request, make_dataset
+from maskconv.data.decoding.splits import cached, decode
+from maskconv.data.sources import archives, folders, parquet
+from maskconv.data.sources.base import Listing
+from maskconv.data.sources.layouts import splits_of
 from maskconv.utils.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
 IMAGE_SIZE = 32
 SPLIT_SIZES = (50_000, 10_000)
-PIXELS = 3 * IMAGE_SIZE * IMAGE_SIZE
-
-
-@dataclass(frozen=True)
-class Version:
-    """The names in one archive."""
-
-    archive: str
-    folder: str
-    train: tuple[str, ...]
-    test: str
-    class_names: str
-
-    @property
-    def files(self) -> tuple[str, ...]:
-        return (*self.train, self.test, self.class_names)
-
-
-@dataclass(frozen=True)
-class Hub:
-    """The copy in Hugging Face's repository `uoft-cs/<name>`. `files` gives each file's SHA-256."""
-
-    revision: str
-    folder: str
-    label_column: str
-    files: dict[str, str]
+SHARDS = ("train-00000-of-00001.parquet", "test-00000-of-00001.parquet")
+# The first labels of CIFAR-10's data_batch_1 to data_batch_5.
+BATCH_OPENINGS = [[6, 9, 9, 4], [1, 6, 6, 8], [8, 5, 0, 6], [0, 6, 0, 2], [1, 8, 5, 1]]
 
 
 @dataclass(frozen=True)
 class Cifar:
+    """`revision`, `hub_folder` and the SHA-256 `checksums` of `SHARDS` are of Hugging Face's `uoft-cs/<name>`."""
+
     name: str
-    classes: int
+    official: type[CIFAR10]
     url: str
     md5: str
-    python: Version
-    binary: Version
-    hub: Hub
-    labels_key: str
-    names_key: str
-    label_bytes: int
+    revision: str
+    hub_folder: str
+    checksums: tuple[str, str]
+    names: str  # They are part of the fingerprint, and Hugging Face's differ from the archives': "cra" for "crab".
 
     @property
-    def versions(self) -> tuple[Version, Version]:
-        return self.python, self.binary
+    def classes(self) -> tuple[str, ...]:
+        return tuple(self.names.split())
 
 
-_BATCHES = tuple(f"data_batch_{number}" for number in range(1, 6))
 CIFARS = {
     "cifar100": Cifar(
-        name="cifar100",
-        classes=100,
-        url=CIFAR100.url,
-        md5=CIFAR100.tgz_md5,
-        python=Version("cifar-100-python.tar.gz", "cifar-100-python", ("train",), "test", "meta"),
-        binary=Version(
-            "cifar-100-binary.tar.gz", "cifar-100-binary", ("train.bin",), "test.bin", "fine_label_names.txt"
+        *("cifar100", CIFAR100, CIFAR100.url, CIFAR100.tgz_md5, "aadb3af77e9048adbea6b47c21a81e47dd092ae5", "cifar100"),
+        checksums=(
+            "694865d6b990e234804f01268586c41e88bcbbb75e20858432c05ad4081aca23",
+            "98776c529bb146a9c791229df74a5cf076be9b43d82dbbd334b6a7788d73dc68",
         ),
-        hub=Hub(
-            "aadb3af77e9048adbea6b47c21a81e47dd092ae5",
-            "cifar100",
-            "fine_label",
-            {
-                "train-00000-of-00001.parquet": "694865d6b990e234804f01268586c41e88bcbbb75e20858432c05ad4081aca23",
-                "test-00000-of-00001.parquet": "98776c529bb146a9c791229df74a5cf076be9b43d82dbbd334b6a7788d73dc68",
-            },
-        ),
-        labels_key="fine_labels",
-        names_key="fine_label_names",
-        label_bytes=2,
+        names="""apple aquarium_fish baby bear beaver bed bee beetle bicycle bottle bowl boy bridge bus butterfly camel
+        can castle caterpillar cattle chair chimpanzee clock cloud cockroach couch crab crocodile cup dinosaur dolphin
+        elephant flatfish forest fox girl hamster house kangaroo keyboard lamp lawn_mower leopard lion lizard
+        lobster man maple_tree motorcycle mountain mouse mushroom oak_tree orange orchid otter palm_tree pear
+        pickup_truck pine_tree plain plate poppy porcupine possum rabbit raccoon ray road rocket rose sea seal shark
+        shrew skunk skyscraper snail snake spider squirrel streetcar sunflower sweet_pepper table tank telephone
+        television tiger tractor train trout tulip turtle wardrobe whale willow_tree wolf woman worm""",
     ),
     "cifar10": Cifar(
-        name="cifar10",
-        classes=10,
-        url=CIFAR10.url,
-        md5=CIFAR10.tgz_md5,
-        python=Version("cifar-10-python.tar.gz", "cifar-10-batches-py", _BATCHES, "test_batch", "batches.meta"),
-        binary=Version(
-            "cifar-10-binary.tar.gz",
-            "cifar-10-batches-bin",
-            tuple(f"{batch}.bin" for batch in _BATCHES),
-            "test_batch.bin",
-            "batches.meta.txt",
+        *("cifar10", CIFAR10, CIFAR10.url, CIFAR10.tgz_md5, "0b2714987fa478483af9968de7c934580d0bb9a2", "plain_text"),
+        checksums=(
+            "8428b53a88a11ac374111006708df51469e315a22ac6d66470afd9c78d2ae883",
+            "841389e6f2d64f28bf17310e430aebac20ec3ba611a3c5e231dc93c645ce84de",
         ),
-        hub=Hub(
-            "0b2714987fa478483af9968de7c934580d0bb9a2",
-            "plain_text",
-            "label",
-            {
-                "train-00000-of-00001.parquet": "8428b53a88a11ac374111006708df51469e315a22ac6d66470afd9c78d2ae883",
-                "test-00000-of-00001.parquet": "841389e6f2d64f28bf17310e430aebac20ec3ba611a3c5e231dc93c645ce84de",
-            },
-        ),
-        labels_key="labels",
-        names_key="label_names",
-        label_bytes=1,
+        names="airplane automobile bird cat deer dog frog horse ship truck",
     ),
 }
 
 
-def fetch(cifar: Cifar) -> Path:
+def load_cifar(cifar: Cifar, path: Path | None, setting: str) -> Dataset:
+    path = path or _fetch(cifar).resolve()
+    if not path.exists() or (whole := _find(cifar, path)) is None:
+        raise UserError(
+            f"{setting} is {path}, which {f'holds no {cifar.name}' if path.exists() else 'does not exist'}. "
+            f"Give {cifar.official.filename}, packed or unpacked, its Parquet files, or a folder that holds train/ and "
+            "test/ or val/, each with a folder for each class. Unset it to download the data."
+        )
+    if (sizes := (len(whole.train), len(whole.test))) != SPLIT_SIZES:
+        log.warning("This copy has %d training and %d test images, not %d and %d.", *sizes, *SPLIT_SIZES)
+    return whole
+
+
+def _find(cifar: Cifar, path: Path) -> Dataset | None:
+    key, count = f"{cifar.name} {path}", len(cifar.classes)
+    if path.is_file():
+        if path.suffix.lower() == ".parquet":
+            return _from_parquet(cifar, path.parent)
+        return cached(key, [path], lambda: archives.read(cifar.official, count, path, [path]))
+    # What bears the data set's own name comes before a train/ folder, which could be any data set's.
+    unpacked = cifar.official.base_folder, cifar.official.base_folder.replace("python", "binary").replace("py", "bin")
+    packed = [f"cifar-{count}-{version}.tar{suffix}" for version in ("python", "binary") for suffix in (".gz", "")]
+    for name in (*unpacked, *packed, cifar.name, f"cifar-{count}", cifar.hub_folder):
+        if (inner := folders.child(path, name)) and (dataset := _find(cifar, inner)):
+            return dataset
+    if files := archives.unpacked_files(cifar.official, path):
+        return cached(key, files, lambda: archives.read(cifar.official, count, path, files))
+    if (train := folders.subfolder(path, "train")) is None:
+        return _from_parquet(cifar, path)
+    return _from_listing(cifar, path, folders.scan(train, folders.test_folder(path)))
+
+
+def _from_parquet(cifar: Cifar, folder: Path) -> Dataset | None:
+    if not (splits := parquet.find_shards(folder, training=False, depth=0)):
+        return None
+    column = "fine_label" if cifar.official is CIFAR100 else "label"
+    return _from_listing(cifar, folder, parquet.list_shards(splits, True, (column, list(cifar.classes))))
+
+
+def _from_listing(cifar: Cifar, path: Path, listing: Listing) -> Dataset:
+    if listing.test is None:
+        raise UserError(f"{path} lacks a split. It needs train/ and test/ or val/, or {' and '.join(SHARDS)}.")
+    if len(listing.classes) != len(cifar.classes):
+        raise UserError(
+            f"{path} has {len(listing.classes)} classes, but {cifar.name} has {len(cifar.classes)}. "
+            f"Use data=folder for these images, or set data.root to a copy of {cifar.name}."
+        )
+
+    def make() -> Dataset:
+        train, test = decode(*splits_of(listing, Request(IMAGE_SIZE)))[0]
+        # CIFAR-10's five batches get the order of their numbers, however a copy has strung them together.
+        batches = torch.arange(len(train)).tensor_split(len(BATCH_OPENINGS))
+        if sorted(openings := [train.labels[batch[:4]].tolist() for batch in batches]) == sorted(BATCH_OPENINGS):
+            train = train.take(torch.cat([batches[openings.index(opening)] for opening in BATCH_OPENINGS]))
+        return make_dataset(cifar.name, train, test, listing.classes)
+
+    return cached(f"{cifar.name} {path}", listing.files, make)
+
+
+def _fetch(cifar: Cifar) -> Path:
     """A copy in the cache: the folder of Hugging Face's Parquet files or, failing that, the university's archive."""
-    folder, archive = cache_folder() / f"{cifar.name}-parquet", cache_folder() / cifar.python.archive
+    folder, archive = cache_folder() / f"{cifar.name}-parquet", cache_folder() / cifar.official.filename
     with sole_writer(folder):
         if check_integrity(archive, cifar.md5):
             return archive
         try:
-            for name, checksum in cifar.hub.files.items():
+            for name, checksum in zip(SHARDS, cifar.checksums, strict=True):
                 if _sha256(folder / name) != checksum:
-                    _download_from_hub(cifar, folder / name)
+                    _download_from_hub(cifar, folder / name, checksum)
             return folder
         except Exception as error:  # The clients' errors have no common base.
             log.info("Hugging Face gave no %s (%s). Trying %s.", cifar.name, reason := first_line(error), cifar.url)
@@ -149,148 +154,18 @@ def fetch(cifar: Cifar) -> Path:
             ) from error
 
 
-def _download_from_hub(cifar: Cifar, path: Path) -> None:
+def _download_from_hub(cifar: Cifar, path: Path, checksum: str) -> None:
     from huggingface_hub import hf_hub_download  # slow to import
 
     log.info("Downloading %s from Hugging Face.", path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
-        place = f"uoft-cs/{cifar.name}", f"{cifar.hub.folder}/{path.name}"
-        file = Path(hf_hub_download(*place, repo_type="dataset", revision=cifar.hub.revision, local_dir=scratch))
-        if _sha256(file) != cifar.hub.files[path.name]:
+        place = f"uoft-cs/{cifar.name}", f"{cifar.hub_folder}/{path.name}"
+        file = Path(hf_hub_download(*place, repo_type="dataset", revision=cifar.revision, local_dir=scratch))
+        if _sha256(file) != checksum:
             raise ValueError(f"{path.name} has the wrong SHA-256")
         file.replace(path)
 
 
 def _sha256(path: Path) -> str | None:
     return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
-
-
-def unpacked_files(cifar: Cifar, folder: Path) -> list[Path]:
-    """The files of the archive that was unpacked into `folder`. Empty if there is none."""
-    lacking = None
-    for version in cifar.versions:
-        found = {name: path for name in version.files if (path := child(folder, name)) and path.is_file()}
-        if len(found) == len(version.files):
-            return list(found.values())
-        if found.keys() & {*version.train, version.test}:
-            lacking = ", ".join(name for name in version.files if name not in found)
-    if lacking:
-        raise UserError(f"The copy of {cifar.name} in {folder} lacks {lacking}. Unpack the archive again.")
-    return []
-
-
-def read_unpacked(cifar: Cifar, files: list[Path]) -> Dataset:
-    return _parse(cifar, {path.name.lower(): path.read_bytes() for path in files}, files[0].parent)
-
-
-def read_packed(cifar: Cifar, path: Path) -> Dataset:
-    """Read the archive in memory. Nothing is extracted."""
-    wanted = {name for version in cifar.versions for name in version.files}
-    contents = {}
-    try:
-        with tarfile.open(path) as archive:
-            for member in archive:
-                name = PurePosixPath(member.name).name.lower()
-                if name in wanted and member.isfile() and (file := archive.extractfile(member)):
-                    contents[name] = file.read()
-            # gzip verifies its checksum only at the end of the stream.
-            while archive.fileobj and archive.fileobj.read(1 << 20):
-                pass
-    except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
-        raise UserError(
-            f"{path} is not a whole tar archive ({str(error).splitlines()[0].rstrip(':')}). "
-            f"Download it again from {cifar.url}, or unpack it and set data.root to the folder."
-        ) from error
-    return _parse(cifar, contents, path)
-
-
-def _parse(cifar: Cifar, contents: dict[str, bytes], source: Path) -> Dataset:
-    version = next((version for version in cifar.versions if contents.keys() >= set(version.files)), None)
-    if version is None:
-        raise UserError(
-            f"{source} is not the {cifar.name} archive, which holds {', '.join(cifar.python.files)}. "
-            "Choose the matching data=..., or unpack it if it holds class folders."
-        )
-    pickled = version is cifar.python
-
-    def read(name: str, parser: Callable[[Cifar, bytes], Any]) -> Any:
-        try:
-            return parser(cifar, contents[name])
-        except Exception as error:  # A damaged pickle can raise anything.
-            raise UserError(
-                f"The file {name} in {source} is not the official one ({error}). Download it again from {cifar.url}."
-            ) from error
-
-    def split(*names: str) -> Split:
-        batches = [read(name, _pickled_batch if pickled else _binary_batch) for name in names]
-        return Split(torch.cat([batch.images for batch in batches]), torch.cat([batch.labels for batch in batches]))
-
-    classes = read(version.class_names, _pickled_names if pickled else _text_names)
-    return make_dataset(cifar.name, split(*version.train), split(version.test), classes)
-
-
-def _pickled_batch(cifar: Cifar, contents: bytes) -> Split:
-    batch = _unpickle(contents)
-    return checked_split(cifar, batch["data"], np.asarray(batch[cifar.labels_key]))
-
-
-def _binary_batch(cifar: Cifar, contents: bytes) -> Split:
-    record = cifar.label_bytes + PIXELS
-    if len(contents) % record:
-        raise ValueError(f"{len(contents)} bytes are not a whole number of {record}-byte records")
-    records = np.frombuffer(contents, np.uint8).reshape(-1, record)
-    # CIFAR-100 gives the coarse label first, then the fine one.
-    return checked_split(cifar, records[:, cifar.label_bytes :], records[:, cifar.label_bytes - 1])
-
-
-def checked_split(cifar: Cifar, pixels: np.ndarray, labels: np.ndarray) -> Split:
-    if not len(labels) or pixels.dtype != np.uint8 or pixels.shape != (len(labels), PIXELS):
-        raise ValueError(f"it has {len(labels)} labels and {pixels.dtype} pixels of shape {pixels.shape}")
-    if labels.min() < 0 or labels.max() >= cifar.classes:
-        raise ValueError(f"its labels run from {labels.min()} to {labels.max()}")
-    return Split(torch.tensor(pixels).reshape(-1, 3, IMAGE_SIZE, IMAGE_SIZE), torch.tensor(labels, dtype=torch.int64))
-
-
-def _pickled_names(cifar: Cifar, contents: bytes) -> list[str]:
-    return _counted(cifar, [_text(name) for name in _unpickle(contents)[cifar.names_key]])
-
-
-def _text_names(cifar: Cifar, contents: bytes) -> list[str]:
-    lines = contents.decode("utf-8-sig").splitlines()
-    return _counted(cifar, [line.strip() for line in lines if line.strip()])
-
-
-def _counted(cifar: Cifar, names: list[str]) -> list[str]:
-    if len(names) != cifar.classes:
-        raise ValueError(f"it names {len(names)} classes instead of {cifar.classes}")
-    return names
-
-
-def _text(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else value
-
-
-class _ArrayUnpickler(pickle.Unpickler):
-    """Builds NumPy arrays and plain containers, and calls nothing else."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        # Asking an array for its constructors finds them wherever this version of NumPy keeps them.
-        array = np.empty(0, np.uint8)
-        allowed = {
-            ("numpy", "ndarray"): np.ndarray,
-            ("numpy", "dtype"): np.dtype,
-            ("numpy.core.multiarray", "_reconstruct"): array.__reduce__()[0],
-            ("numpy.core.numeric", "_frombuffer"): array.__reduce_ex__(5)[0],
-            ("_codecs", "encode"): str.encode,
-        }
-        key = (module.replace("numpy._core", "numpy.core"), name)
-        if key not in allowed:
-            raise pickle.UnpicklingError(f"it would call {module}.{name}")
-        return allowed[key]
-
-
-def _unpickle(contents: bytes) -> dict[str, Any]:
-    # The official files were written by Python 2, whose byte strings latin-1 carries over unchanged.
-    loaded = _ArrayUnpickler(io.BytesIO(contents), encoding="latin1").load()
-    return {_text(key): value for key, value in loaded.items()}

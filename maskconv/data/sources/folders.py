@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from PIL import Image
@@ -43,38 +43,56 @@ def test_folder(root: Path) -> Path | None:
     return test
 
 
-def scan_unsplit(root: Path) -> Listing:
+def scan_splits(root: Path, train: Path, training: bool = True, spelling: str | None = None) -> Listing:
+    """`train` is a split, unless other folders of images beside it may be its fellow classes."""
+    test = test_folder(root)
+    beside = [folder for folder in class_folders(root) if not SPLIT_LIKE.search(fold(folder.name))]
+    if others := [folder.name for folder in beside if image_files(folder)[0]]:
+        if test is None:
+            raise UserError(
+                f"In {root}, {train.name}/ may be the training split, or a class as {others[0]}/ may be. "
+                f"For the split, set data.root to {train}. For a class, move all classes into a new folder train/."
+            )
+        log.warning("Leaving out %s, beside %s/ and %s/.", ", ".join(others), train.name, test.name)
+    return scan(train, test, training, spelling)
+
+
+def scan_unsplit(root: Path, training: bool, spelling: str | None) -> Listing:
     found = class_folders(root)
-    splits = {key: folder for key, folder in found.items() if SPLIT_LIKE.search(key)}
-    for key, folder in splits.items():
+    splits = [folder for folder in found if SPLIT_LIKE.search(fold(folder.name))]
+    for folder in splits:
         # Among other classes, "train" and "test tube" are classes too.
-        if key in TEST_FOLDERS or class_folders(folder) or len(splits) == len(found):
+        if fold(folder.name) in TEST_FOLDERS or class_folders(folder) or len(splits) == len(found):
+            if not training and len(splits) == len(found) and (test := test_folder(root)):
+                return scan(test, None, training, spelling)
             raise UserError(
                 f"{root} holds no train/ with class folders, and {folder.name}/ looks like a split, not a class. "
                 "Name the splits train/ and test/, or set data.root to a folder that holds the class folders."
             )
-    return scan(root, None)
+    return scan(root, None, training, spelling)
 
 
-def scan(train: Path, test: Path | None) -> Listing:
+def scan(train: Path, test: Path | None, training: bool = True, spelling: str | None = None) -> Listing:
     """List the images in the class folders of both. Classes are numbered in alphabetical order."""
-    train_classes = class_folders(train)
-    if len(train_classes) < 2:
+    key = (lambda name: name) if spelling == "keep" else fold
+    train_classes, test_classes = (_by_key(split, key) if split else {} for split in (train, test))
+    if training and len(train_classes) < 2:
         raise UserError(
             f"{train} has {len(train_classes)} class folders, and training needs at least 2. "
             "Put each class's images in a folder of its own, as in train/cat/001.png."
         )
-    test_classes = class_folders(test) if test else {}
     if unknown := [folder.name for key, folder in test_classes.items() if key not in train_classes]:
         raise UserError(f"{test} has classes that {train} lacks: {', '.join(unknown[:5])}. Rename or remove them.")
+    if other := [key for key, folder in test_classes.items() if folder.name != train_classes[key].name]:
+        log.warning("Taking %s for the class of %s.", test_classes[other[0]], train_classes[other[0]])
 
     labels = {key: label for label, key in enumerate(train_classes)}
     train_images, test_images = _list_images(train_classes, labels), _list_images(test_classes, labels)
     present = {label for _, label in train_images}
-    if empty := [folder for key, folder in train_classes.items() if labels[key] not in present]:
+    if training and (empty := [folder for key, folder in train_classes.items() if labels[key] not in present]):
         raise UserError(f"The class folder {empty[0]} holds no image that Pillow reads. Fill it or remove it.")
-    if test and not test_images:
-        raise UserError(f"{test} holds no image that Pillow reads. Put the test images in its class folders.")
+    if not (test_images if test else train_images):
+        raise UserError(f"{test or train} holds no image that Pillow reads. Put the images in its class folders.")
     return list_files([folder.name for folder in train_classes.values()], train_images, test_images)
 
 
@@ -88,11 +106,17 @@ def _visible(folder: str | Path) -> list[os.DirEntry[str]]:
     return sorted(kept, key=lambda entry: (fold(entry.name), entry.name))
 
 
-def class_folders(split: Path) -> dict[str, Path]:
+def class_folders(split: Path) -> list[Path]:
+    return [Path(entry) for entry in _visible(split) if entry.is_dir()]
+
+
+def _by_key(split: Path, key: Callable[[str], str]) -> dict[str, Path]:
     folders: dict[str, Path] = {}
-    for entry in _visible(split):
-        if entry.is_dir() and (first := folders.setdefault(fold(entry.name), Path(entry))).name != entry.name:
-            raise UserError(f"{split} holds both {first.name} and {entry.name}. Merge them or rename one.")
+    for folder in class_folders(split):
+        if (first := folders.setdefault(key(folder.name), folder)) != folder:
+            raise UserError(
+                f"{split} holds both {first.name} and {folder.name}. Merge them, or set data.spelling=keep."
+            )
     return folders
 
 

@@ -1,11 +1,11 @@
 """`data=folder`: which layout a path has, and decoding only the images that are asked for."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
-from maskconv.data.cache import cached
-from maskconv.data.dataset import Dataset, Stream, balanced_sample, hold_out, make_dataset
-from maskconv.data.decoding.splits import decode, streamed, streams
+from maskconv.data.dataset import Dataset, Request, Roster, Stream, balanced_sample, hold_out
+from maskconv.data.decoding.splits import cached, in_memory, streamed, streams
 from maskconv.data.sources import folders, parquet, table
 from maskconv.data.sources.base import Listing
 
@@ -13,11 +13,9 @@ log = logging.getLogger(__name__)
 
 TEST_SHARE = 0.2  # of data that comes without a test set
 
-Limits = tuple[int | None, int | None]
 
-
-def list_images(path: Path, training: bool = True) -> Listing | None:
-    """For `training`, a split's file brings the other splits beside it, and two classes are needed."""
+def list_images(path: Path, training: bool = True, spelling: str | None = None) -> Listing | None:
+    """For `training`, a split's file brings the other splits beside it, and two classes with images are needed."""
     if path.is_file():
         if path.suffix.lower() == ".parquet":
             beside = parquet.find_shards(path.parent) if training else {}
@@ -25,51 +23,48 @@ def list_images(path: Path, training: bool = True) -> Listing | None:
             return parquet.list_shards(beside if is_split else {"train": [path]}, training)
         if path.suffix.lower() not in (".csv", ".tsv"):
             return None
-        if not training:
-            return table.list_tables(path.parent, {path: table.split_of(path)}, training)
-        beside_it = table.named_tables(path.parent)
-        return table.list_tables(path.parent, beside_it if path in beside_it else {path: "train"}, training)
-    train = folders.subfolder(path, "train")
+        tables = table.named_tables(path.parent) if training else {path: table.split_of(path)}
+        return table.list_tables(path.parent, tables if path in tables else {path: "train"}, training, spelling)
+    train, subfolders = folders.subfolder(path, "train"), folders.class_folders(path)
     if train and len(folders.class_folders(train)) > 1:
-        return folders.scan(train, folders.test_folder(path))
+        return folders.scan_splits(path, train, training, spelling)
     if tables := table.named_tables(path):
-        return table.list_tables(path, tables, training)
+        return table.list_tables(path, tables, training, spelling)
     if splits := parquet.find_shards(path, training):
         return parquet.list_shards(splits, training)
-    subfolders = folders.class_folders(path)
-    has_classes = "images" not in subfolders and sum(not folders.SPLIT_LIKE.search(key) for key in subfolders) > 1
+    names = [folders.fold(folder.name) for folder in subfolders]
+    has_classes = "images" not in names and sum(not folders.SPLIT_LIKE.search(name) for name in names) > 1
     if not has_classes and (only := table.only_table(path)):
-        return list_images(only, training)
+        return list_images(only, training, spelling)
     if train and (folders.class_folders(train) or len(subfolders) == 1 or folders.test_folder(path)):
-        return folders.scan(train, folders.test_folder(path))
-    return folders.scan_unsplit(path) if len(subfolders) > 1 else None
+        return folders.scan_splits(path, train, training, spelling)
+    return folders.scan_unsplit(path, training, spelling) if len(subfolders) > int(training) else None
 
 
-def load_listed(name: str, path: Path, listing: Listing, side: int, limits: Limits, stream: bool | None) -> Dataset:
-    train, test = _splits(listing, side)
-    train, test = balanced_sample(train, limits[0]), balanced_sample(test, limits[1])
-    if streams(train, test, stream):
-        return streamed(name, train, test, listing.classes)
-    # A table's labels and splits change without its images' files changing.
-    chosen = b"".join(bytes(values.numpy()) for split in (train, test) for values in (split.rows, split.labels))
-    selection = repr(listing.classes).encode() + chosen
-    key = f"{name}-{limits[0] or 'all'}-{limits[1] or 'all'}"
-    return cached(key, side, path, listing.files, lambda: _decoded(name, train, test, listing), selection)
+def splits_of(listing: Listing, request: Request) -> tuple[Stream, Stream]:
+    train, test = (
+        each and Stream.of(each.source.decoded_by(request.decoder.read), each.labels, request.side)
+        for each in (listing.train, listing.test)
+    )
+    assert train is not None
+    if test is None:
+        log.info("The data has no labelled test set, so %.0f%% of each class is held out as one.", 100 * TEST_SHARE)
+    return (train, test) if test else hold_out(train, TEST_SHARE)
 
 
-def load_whole(name: str, path: Path, listing: Listing, side: int) -> Dataset:
-    return cached(name, side, path, listing.files, lambda: _decoded(name, *_splits(listing, side), listing))
-
-
-def _splits(listing: Listing, side: int) -> tuple[Stream, Stream]:
-    train = Stream.of(listing.train.source, listing.train.labels, side)
-    if listing.test is not None:
-        return train, Stream.of(listing.test.source, listing.test.labels, side)
-    log.info("The data has no labelled test set, so %.0f%% of each class is held out as one.", 100 * TEST_SHARE)
-    return hold_out(train, TEST_SHARE)
-
-
-def _decoded(name: str, train: Stream, test: Stream, listing: Listing) -> Dataset:
-    log.info("Decoding %d images. Later runs read them from the cache.", len(train) + len(test))
-    first, second = decode(train, test)
-    return make_dataset(name, first, second, listing.classes)
+def load_listed(path: Path, listing: Listing, request: Request) -> Dataset:
+    whole = splits_of(listing, request)
+    train, test = map(balanced_sample, whole, request.limits)
+    decoder, classes = request.decoder, listing.classes
+    if streams(train, test, request.stream, floats=isinstance(decoder.pixel_range, tuple)):
+        dataset = streamed("folder", train, test, classes, decoder)
+    else:
+        # A table's labels and splits change without its images' files changing.
+        chosen = [bytes(values.numpy()) for split in (train, test) for values in (split.rows, split.labels)]
+        key, selection = (
+            f"{path} {request.side} {request.limits} {decoder}",
+            b"".join([repr(classes).encode(), *chosen]),
+        )
+        dataset = cached(key, listing.files, lambda: in_memory("folder", train, test, classes), selection)
+    roster = Roster(train.digests(), whole[1].digests(), whole[1].labels, held_out=listing.test is None)
+    return replace(dataset, decoder=decoder, roster=roster, files=listing.files)

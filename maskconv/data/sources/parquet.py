@@ -15,8 +15,8 @@ import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
-from maskconv.data.cache import cache_folder, signature_of, sole_writer
-from maskconv.data.decoding.images import Picture, read_image
+from maskconv.data.cache import cache_folder, remembered_digests, sole_writer, stamp
+from maskconv.data.decoding.images import Picture
 from maskconv.data.sources.base import Labelled, Listing, Source
 from maskconv.data.sources.folders import TEST_FOLDERS
 from maskconv.utils.errors import UserError, first_line
@@ -33,6 +33,7 @@ class Shards(Source):
 
     def __init__(self, files: list[Path], column: str, counts: list[int]) -> None:
         self._files, self._column, self._starts = files, column, np.cumsum([0, *counts])
+        self.stamp = hashlib.sha256(b"".join(map(stamp, files))).digest()
         self._cells: Iterator[tuple[int, Any]] = iter(())
         self._last = self._end = 0
 
@@ -41,7 +42,7 @@ class Shards(Source):
         return f"Row {row - self._starts[shard]} of {self._files[shard]}"
 
     def read(self, row: int) -> Picture:
-        return read_image(io.BytesIO(self.encoded(row)), self.name(row))
+        return self.decode(io.BytesIO(self.encoded(row)), self.name(row))
 
     def encoded(self, row: int) -> bytes:
         shard = int(self._starts.searchsorted(row, "right")) - 1
@@ -55,7 +56,11 @@ class Shards(Source):
         return contents
 
     def for_any_order(self, rows: Tensor) -> Source:
-        return Unpacked(self, rows.numpy(), signature_of(self._files))
+        return Unpacked(self, rows.numpy()).decoded_by(self.decode)
+
+    def digests(self, rows: Tensor) -> np.ndarray:
+        stamps = (b"%s %d" % (self.stamp, row) for row in rows.tolist())
+        return remembered_digests(str(self._files[0]), stamps, lambda index: self.encoded(int(rows[index])))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cells": iter(()), "_end": 0}
@@ -74,9 +79,9 @@ class Shards(Source):
 class Unpacked(Source):
     """Some rows' images, still encoded, in one file of the cache. Their offsets follow them."""
 
-    def __init__(self, shards: Shards, rows: np.ndarray, signature: str) -> None:
+    def __init__(self, shards: Shards, rows: np.ndarray) -> None:
         self._shards, self._rows = shards, rows
-        self._path = cache_folder() / f"images-{hashlib.sha256(signature.encode() + bytes(rows)).hexdigest()[:16]}.bin"
+        self._path = cache_folder() / f"images-{hashlib.sha256(shards.stamp + bytes(rows)).hexdigest()[:16]}.bin"
         with sole_writer(self._path):
             if (offsets := self._read_offsets()) is None:
                 offsets = self._write()
@@ -89,10 +94,10 @@ class Unpacked(Source):
         start, end = self._offsets[self._rows.searchsorted(row) :][:2]
         with self._path.open("rb") as file:
             file.seek(start)
-            return read_image(io.BytesIO(file.read(end - start)), f"{self.name(row)}, as copied to {self._path},")
+            return self.decode(io.BytesIO(file.read(end - start)), f"{self.name(row)}, as copied to {self._path},")
 
-    def identity(self, rows: Tensor) -> bytes:
-        return np.diff(self._offsets)[self._rows.searchsorted(rows.numpy())].tobytes()
+    def sizes(self, rows: Tensor) -> np.ndarray:
+        return np.diff(self._offsets)[self._rows.searchsorted(rows.numpy())]
 
     def _read_offsets(self) -> np.ndarray | None:
         count = len(self._rows) + 1
@@ -116,10 +121,10 @@ class Unpacked(Source):
         return offsets
 
 
-def find_shards(root: Path, training: bool = True) -> dict[str, list[Path]]:
-    """The Parquet files in `root` or up to two folders below it, by the split that their paths name."""
+def find_shards(root: Path, training: bool = True, depth: int = 2) -> dict[str, list[Path]]:
+    """The Parquet files in `root` or up to `depth` folders below it, by the split that their paths name."""
     splits = defaultdict(list)
-    for path in sorted(path for depth in range(3) for path in root.glob("*/" * depth + "*.[pP][aA][rR][qQ]*")):
+    for path in sorted(path for level in range(depth + 1) for path in root.glob("*/" * level + "*.[pP][aA][rR][qQ]*")):
         parts = path.relative_to(root).parts
         if path.suffix.lower() == ".parquet" and not any(part[0] == "." for part in parts):
             names = _SPLIT.findall("/".join(parts).lower())
@@ -131,11 +136,12 @@ def find_shards(root: Path, training: bool = True) -> dict[str, list[Path]]:
     return {} if training else next(({"train": splits[name]} for name in TEST_FOLDERS if name in splits), {})
 
 
-def list_shards(splits: dict[str, list[Path]], training: bool) -> Listing:
+def list_shards(splits: dict[str, list[Path]], training: bool, known: tuple[str, list[str]] | None = None) -> Listing:
+    """A `known` data set has a certain column of labels, and names for them."""
     files = splits["train"]
     if files[0].parent != files[-1].parent:
         raise UserError(f"{files[0].parent} and {files[-1].parent} both hold training files. Set data.root to one.")
-    source, values, names = _read_labels(files)
+    source, values, names = _read_labels(files, known)
     if unlabelled := [row for row, value in enumerate(values) if value in (None, -1)]:
         raise UserError(f"{source.name(unlabelled[0])} has no label. Give it one, or remove it.")
     labels = {value: label for label, value in enumerate(range(len(names)) if names else sorted(set(values)))}
@@ -150,7 +156,7 @@ def list_shards(splits: dict[str, list[Path]], training: bool) -> Listing:
 
     train, test = labelled(source, values), None
     for split in (splits[name] for name in TEST_FOLDERS if name in splits):
-        source, values, its_names = _read_labels(split)
+        source, values, its_names = _read_labels(split, known)
         if set(values) - {None, -1}:  # ImageNet's test images are published without their labels
             if its_names and names and its_names != names:
                 raise UserError(f"{split[0]} and {files[0]} name other classes. Write both with the same ClassLabel.")
@@ -159,7 +165,7 @@ def list_shards(splits: dict[str, list[Path]], training: bool) -> Listing:
     return Listing(tuple(map(str, names or labels)), train, test, list(map(str, files)))
 
 
-def _read_labels(files: list[Path]) -> tuple[Shards, list[Any], list[str]]:
+def _read_labels(files: list[Path], known: tuple[str, list[str]] | None) -> tuple[Shards, list[Any], list[str]]:
     """The images, their labels, and the classes' names if the files give them."""
     if (count := re.search(r"-\d+-of-(\d+)", files[0].name)) and int(count[1]) != len(files):
         log.warning("%s is one of %d files, but %d are there.", files[0], int(count[1]), len(files))
@@ -169,10 +175,12 @@ def _read_labels(files: list[Path]) -> tuple[Shards, list[Any], list[str]]:
         named = {name: feature["names"] for name, feature in features.items() if "names" in feature}
     images = [field.name for field in schema if str(field.type).startswith("struct") and "bytes:" in str(field.type)]
     labels = [name for wanted in _LABEL_COLUMNS for name in schema.names if name.lower() == wanted][:1] or list(named)
+    if known:
+        labels, named = [name for name in schema.names if name == known[0]], dict([known])
     if len(images) != 1 or len(labels) != 1:
         raise UserError(
             f"{files[0]} has the columns {', '.join(schema.names)}. It needs one column of images, as Hugging Face's "
-            "`Image` feature writes it, and one called label."
+            f"`Image` feature writes it, and one called {known[0] if known else 'label'}."
         )
     values: list[Any] = []
     counts = []

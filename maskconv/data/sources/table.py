@@ -3,11 +3,12 @@
 import csv
 import io
 import logging
+import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
 from maskconv.data.sources.base import Listing, list_files
@@ -40,6 +41,7 @@ class Row(NamedTuple):
     file: str
     label: str
     split: str
+    table: Path
 
 
 def named_tables(folder: Path) -> dict[Path, str]:
@@ -69,39 +71,53 @@ def only_table(folder: Path) -> Path | None:
     return next(iter(tables), None)
 
 
-def list_tables(folder: Path, tables: dict[Path, str], training: bool) -> Listing:
+def list_tables(folder: Path, tables: dict[Path, str], training: bool, spelling: str | None) -> Listing:
     """Classes and images are ordered as in class folders, so sorting the table changes nothing."""
     label_headers: set[str] = set()
     rows = [row for table, split in tables.items() for row in _rows(table, split, label_headers)]
-    index = _Index(folder)
     test = next((name for name in TEST_FOLDERS if any(row.split == name and row.label for row in rows)), None)
+    rows = _spelt([row for row in rows if row.split in ("train", test)], spelling)
     labelled: dict[str, Row] = {}
-    for row in rows:
-        if row.split not in ("train", test):
-            continue
+    for path, row in find_files(folder, rows):
         if not row.label:
             raise UserError(f"{row.place} has no label for {row.file}. Fill it in, or remove the row.")
-        first = labelled.setdefault(index.find(row), row)
-        if (fold(first.label), first.split) != (fold(row.label), row.split):
+        first = labelled.setdefault(path, row)
+        if (first.label, first.split, _name(first)) != (row.label, row.split, _name(row)):
             raise UserError(
-                f"{row.place} gives {row.file} as {row.label!r} for {row.split}, but {first.place} as {first.label!r} "
-                f"for {first.split}. Keep one of the rows."
+                f"{row.place} gives {row.file} as {row.label!r} for {row.split}, but {first.place} gives {first.file} "
+                f"as {first.label!r} for {first.split}, and only {path} fits them. Keep one of the rows."
             )
 
     _check_strays(list(labelled.values()))
-    spellings = Counter(row.label for row in labelled.values() if row.split == "train" or not training)
-    names = {fold(name): name for name in sorted(spellings, key=lambda name: (spellings[name], name))}
+    names = {row.label for row in labelled.values() if row.split == "train" or not training}
     if not names or (training and len(names) < 2):
         raise UserError(f"{next(iter(tables))} has {len(names)} training classes, and training needs at least 2.")
-    numbered = all(map(_NUMBER.fullmatch, names))
-    labels = {key: label for label, key in enumerate(sorted(names, key=int) if numbered else sorted(names))}
+    ordered = sorted(sorted(names), key=int if all(map(_NUMBER.fullmatch, names)) else fold)
+    labels = {name: label for label, name in enumerate(ordered)}
     splits: dict[str | None, list[tuple[str, int]]] = defaultdict(list)
-    for path, row in labelled.items():
-        if fold(row.label) not in labels:
+    for path, row in sorted(labelled.items()):
+        if row.label not in labels:
             raise UserError(f"{row.place} has the class {row.label!r}, which no training image has. Correct it.")
-        splits[row.split].append((path, labels[fold(row.label)]))
+        splits[row.split].append((path, labels[row.label]))
     train, held = (sorted(splits[name], key=lambda image: (image[1], fold(image[0]))) for name in ("train", test))
-    return list_files([names[key] for key in labels], train, held)
+    return list_files(ordered, train, held)
+
+
+def _spelt(rows: list[Row], spelling: str | None) -> list[Row]:
+    """The rows as `data.spelling` has them. Merged labels get their commonest spelling in the training rows."""
+    plain = {label: _class_name(unicodedata.normalize("NFKC", label)) for label in {row.label for row in rows}}
+    if spelling == "merge":
+        counts = Counter(plain[row.label] for row in rows if row.split == "train")
+        names = {fold(name): name for name in sorted(plain.values(), key=lambda name: (counts[name], name))}
+        return [row._replace(label=names[fold(plain[row.label])]) for row in rows]
+    firsts: dict[str, Row] = {}
+    for row in rows if spelling is None else ():
+        if (first := firsts.setdefault(fold(plain[row.label]), row)).label != row.label:
+            raise UserError(
+                f"{row.place} has the label {row.label!a}, and {first.place} {first.label!a}. They differ only in "
+                "letter case or Unicode form. Set data.spelling=keep for two classes, or data.spelling=merge for one."
+            )
+    return rows
 
 
 def _rows(table: Path, split: str, label_headers: set[str]) -> Iterator[Row]:
@@ -134,7 +150,7 @@ def _rows(table: Path, split: str, label_headers: set[str]) -> Iterator[Row]:
         file, label, part = ((cells[column : column + 1] or [""])[0] for column in columns)
         if columns[2] < len(header) and fold(part) not in _SPLIT_NAMES:
             raise UserError(f"{place} has the split {part!r}. Write train, val or test.")
-        yield Row(place, file, _class_name(label), _SPLIT_NAMES.get(fold(part), split))
+        yield Row(place, file, _class_name(label), _SPLIT_NAMES.get(fold(part), split), table)
 
 
 def _below_header(
@@ -174,7 +190,7 @@ def _column(table: Path, header: list[str], patterns: tuple[str, ...]) -> int | 
 
 
 def _class_name(cell: str) -> str:
-    text = " ".join(unicodedata.normalize("NFKC", cell).replace("\0", "").split())
+    text = " ".join(cell.replace("\0", "").split())
     if re.fullmatch(r"-?\d([.,]\d+)?E\+\d\d", text):  # a cell in scientific format
         text = f"{float(text.replace(',', '.')):.15g}"
     return "" if _MISSING.fullmatch(fold(text)) else whole_number(text)
@@ -182,11 +198,11 @@ def _class_name(cell: str) -> str:
 
 def _check_strays(rows: list[Row]) -> None:
     """A class of one row is more often a slip than a class."""
-    sizes = Counter(fold(row.label) for row in rows)
+    sizes = Counter(row.label for row in rows)
     words = [row for row in rows if not _NUMBER.fullmatch(row.label)]
     if len(words) == 1 and len(sizes) > 2:
         raise UserError(f"{words[0].place} has the label {words[0].label!r}, and all others are numbers. Correct it.")
-    if alone := next((row for row in rows if sizes[fold(row.label)] == 1), None):
+    if alone := next((row for row in rows if sizes[row.label] == 1), None):
         log.warning("%s is the only one of the class %r. Check its spelling.", alone.place, alone.label)
 
 
@@ -195,33 +211,79 @@ def whole_number(text: str) -> str:
     return match[1] + match[2] if (match := re.fullmatch(r"(-?)0*(\d+)([.,]0{1,2})?", text)) else text
 
 
+def find_files(folder: Path, rows: list[Row]) -> Iterator[tuple[str, Row]]:
+    """Each row's image. An exact path is taken at its word. The others must be found where their fellows are."""
+    exact = {row: path for row in rows if (path := _exact(folder, row))}
+    index = _Index(folder) if len(exact) < len(rows) else None
+    for split in dict.fromkeys(row.split for row in rows):
+        fits = {row: index.find(row) if index else {} for row in rows if row.split == split}
+        chosen = {row: exact.get(row) or _choose(folder, row, paths) for row, paths in fits.items()}
+        ways = {row: None if row in exact else fits[row][path] for row, path in chosen.items()}
+        passed_over = {way for row, paths in fits.items() for path, way in paths.items() if path != chosen[row]}
+        counts, named = Counter(ways.values()), {Path(exact[row]).parent for row in fits if row in exact}
+        usual = max(counts.values())
+        for row, path in chosen.items():
+            is_rare = None in counts or (2 * usual > len(ways) and 4 * counts[ways[row]] <= usual)
+            is_stray = is_rare or (ways[row] in passed_over and counts[ways[row]] < usual)
+            # A bare name, or a path from another machine, names no folder here that could contradict the place.
+            is_free = "/" not in _written(row) or bool(PureWindowsPath(row.file).anchor)
+            is_at_home = fold(Path(path).parent.name) == fold(row.label) or Path(path).parent in named
+            if row not in exact and is_stray and ways[row] != "/" and not (is_free and is_at_home):
+                raise UserError(
+                    f"{row.place} names {row.file!r}, which is not where the other rows' images are. "
+                    f"If it means {path}, give that path. If not, correct or remove it."
+                )
+            yield path, row
+
+
+def _written(row: Row) -> str:
+    return str(PurePosixPath(row.file.replace("\\", "/")))
+
+
+def _name(row: Row) -> str:
+    return _written(row).rpartition("/")[2]
+
+
+def _exact(folder: Path, row: Row) -> str | None:
+    paths = (os.path.normpath(base / _written(row)) for base in (row.table.parent, folder))
+    return next(filter(os.path.isfile, paths), None)
+
+
+def _choose(folder: Path, row: Row, fits: dict[str, str]) -> str:
+    paths = list(fits)
+    for is_closer in (
+        lambda path: fits[path] == row.table.parent.relative_to(folder).as_posix().strip(".") + "/",
+        lambda path: row.split in fold(fits[path]).rstrip("/").rpartition("/")[2],  # as in train_images/
+        lambda path: _name(row) in (Path(path).name, Path(path).stem),
+    ):
+        paths = list(filter(is_closer, paths)) or paths
+    if not paths:
+        raise UserError(f"{row.place} names {row.file!r}, which is no image in {folder}. Correct or remove it.")
+    if len(paths) > 1:
+        raise UserError(f"{row.place} names {row.file!r}, which may be {paths[0]} or {paths[1]}. Give its path.")
+    return paths[0]
+
+
 class _Index:
-    """The images under a folder, by each ending of their paths, with and without the suffix."""
+    """The images under a folder, by each ending of their paths, in any letter case, with and without the suffix."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._paths: dict[str, list[str]] = defaultdict(list)
+        self._paths: dict[str, dict[str, str]] = defaultdict(dict)
+        self._folders = {""}
         for path in image_files(folder)[0]:
-            *folders, name = "", *fold(Path(path).relative_to(folder).as_posix()).split("/")
+            *folders, name = Path(path).relative_to(folder).parts
+            self._folders.add(fold("/".join(folders)))
             for key in {name, stem := name.rpartition(".")[0], whole_number(stem)}:
                 for start in range(len(folders) + 1):
-                    self._paths["/".join([*folders[start:], key])].append(path)
+                    ending = fold("/".join([*folders[start:], key]))
+                    self._paths[ending][os.path.normpath(path)] = "/".join(folders[:start]) + "/"
 
-    def find(self, row: Row) -> str:
-        written = PurePosixPath(row.file.replace("\\", "/"))
-        if written.is_absolute() and Path(written).is_file():
-            return str(written)
-        parts = fold(str(written)).split("/")
-        # A path from another machine, or from a folder above, keeps at least its last folder.
-        endings = ["/".join(parts[start:]) for start in range(max(1, len(parts) - 1))]
-        keys = [f"{row.split}/{endings[0]}", f"/{endings[0]}", *endings, whole_number(endings[0]), f"/{parts[-1]}"]
-        paths = next((self._paths[key] for key in keys if key in self._paths), [])
-        if len(paths) > 1:  # as in train_images/ and test_images/
-            paths = [path for path in paths if row.split in fold(Path(path).parent.name)] or paths
-        if not paths:
-            raise UserError(
-                f"{row.place} names {row.file!r}, which is no image in {self._folder}. Correct or remove it."
-            )
-        if len(paths) > 1:
-            raise UserError(f"{row.place} names {row.file!r}, which may be {paths[0]} or {paths[1]}. Give its folder.")
-        return paths[0]
+    def find(self, row: Row) -> dict[str, str]:
+        """The images that fit, each with its way: the folders that the row lacks, or those that it has too many."""
+        *folders, name = fold(_written(row)).split("/")
+        if found := self._paths.get("/".join([*folders, name])) or self._paths.get(whole_number(_written(row))):
+            return found
+        # A path from a folder above, or from another machine, ends in the longest path that is a folder here.
+        start = next(start for start in range(len(folders) + 1) if "/".join(folders[start:]) in self._folders)
+        found = self._paths.get("/".join([*folders[start:], name]), {})
+        return {path: "/".join(["..", *folders[:start]]) for path, way in found.items() if way == "/"}

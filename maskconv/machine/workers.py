@@ -1,4 +1,4 @@
-"""Starting a DataLoader's workers so that they share neither the run's signals nor its positions in open files."""
+"""Starting a DataLoader's workers so that they share neither the run's signals nor its open files and connections."""
 
 import logging
 import multiprocessing
@@ -22,6 +22,8 @@ from maskconv.utils.errors import first_line
 
 log = logging.getLogger(__name__)
 
+_users_sockets: set[str] = set()
+
 
 class _OpenFile(NamedTuple):
     descriptor: int
@@ -30,10 +32,33 @@ class _OpenFile(NamedTuple):
     inode: int  # tells it from a later file with the same descriptor
 
 
+def default_workers(device: torch.device) -> int:
+    """This process's share of the cores. Where they also train, decoding needs only a few."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(1, min(16, cores // 8 if device.type == "cpu" else cores - 1))
+
+
+@contextmanager
+def unshared_connections() -> Iterator[None]:
+    """While a connection that the block opens is alive, workers are not forked, and so make their own."""
+    before = _sockets()
+    yield
+    _users_sockets.update(_sockets() - before)
+
+
+def _sockets() -> set[str]:
+    targets = set()
+    for link in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):  # closed meanwhile
+            targets.add(str(link.readlink()))
+    return {target for target in targets if target.startswith("socket:")}
+
+
 def start_workers(items: Dataset[Any], keys: Iterable[Any], workers: int, pin_memory: bool) -> Iterator[Any]:
     """`items[key]` for each key in order, as it is. The workers end when the iterator is dropped."""
     # A fork server dies of a SIGTERM to the job, and its workers then count as dead.
-    method = "fork" if multiprocessing.get_start_method() == "fork" else "spawn"
+    method = "fork" if multiprocessing.get_start_method() == "fork" and not _users_sockets & _sockets() else "spawn"
     dismissal = multiprocessing.Pipe(duplex=False)
     loader = DataLoader(
         items,
