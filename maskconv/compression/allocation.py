@@ -9,6 +9,7 @@ from maskconv.masks.patterns import Pattern
 
 LEVELS = (0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.86, 0.9, 0.93, 0.95, 0.97, 0.985, 0.995)
 _MEASURED_LEVEL = 0.8
+_FILTERS = 128  # that give the shape of a layer's curve
 
 
 class Point(NamedTuple):
@@ -47,9 +48,8 @@ def survey(study: Study, names: Iterable[str], pattern: Pattern) -> dict[str, di
     curves = {}
     for name, problem in study.problems(names, "Measuring layers"):
         errors, height = {}, 1.0
-        path = problem.path(study.selector(name, pattern), [level for level in LEVELS for _ in range(2)])
-        for level, _, (weight, _) in zip(LEVELS, path, path, strict=True):
-            errors[level] = problem.error(weight)
+        for level, (weight, _) in zip(LEVELS, problem.path(study.selector(name, pattern), LEVELS), strict=True):
+            errors[level] = problem.error(weight, step=max(1, weight.shape[1] // _FILTERS))
             if level == _MEASURED_LEVEL and errors[level] > 0:
                 height = study.error_with(name, problem, weight) / errors[level]
         curves[name] = {level: height * error for level, error in errors.items()}

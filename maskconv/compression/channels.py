@@ -1,5 +1,6 @@
 """Reaching a goal with the least error by removing coupled channels: those that their readers can best do without."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
@@ -10,7 +11,7 @@ from maskconv.compression.goals import Goal, Left
 from maskconv.compression.patches import as_matrix
 from maskconv.compression.study import Study
 from maskconv.masks.channels import Channels
-from maskconv.masks.channels.graph import Group
+from maskconv.masks.channels.graph import Group, Member
 from maskconv.masks.layers import Masks
 from maskconv.masks.make import Method
 from maskconv.masks.patterns import filter_shape
@@ -60,17 +61,27 @@ def _step(group: Group) -> int:
 
 def reading_costs(study: Study, channels: Channels) -> dict[str, Tensor]:
     """The error of the model's output for each input channel that a layer loses, scaled by one run of the model."""
-    readers = {member.name for group in _fittable(study, channels) for member in group.members if not member.writes}
+    readers: dict[str, list[Member]] = defaultdict(list)
+    for member in (member for group in _fittable(study, channels) for member in group.members if not member.writes):
+        readers[member.name].append(member)
     costs = {}
     for name, problem in study.problems(readers, "Measuring channels"):
         layer = study.layers[name]
         _, inputs, taps = filter_shape(layer)
-        cost = problem.channel_costs(taps).view(-1, inputs)
-        stays = cost.argsort(1).argsort(1) >= max(1, inputs // 3)
-        mask = stays.repeat_interleave(taps, 1)[:, None].expand_as(as_matrix(layer.weight, layer))
+        run = _run_length(readers[name], inputs)
+        cost = problem.channel_costs(run * taps).view(-1, inputs // run)
+        stays = cost.argsort(1).argsort(1) >= max(1, cost.shape[1] // 3)
+        mask = stays.repeat_interleave(run * taps, 1)[:, None].expand_as(as_matrix(layer.weight, layer))
         weight = problem.fit(mask)
-        costs[name] = cost.flatten().cpu() * study.error_with(name, problem, weight) / max(problem.error(weight), 1e-30)
+        height = study.error_with(name, problem, weight) / max(problem.error(weight), 1e-30)
+        costs[name] = cost.flatten().cpu().repeat_interleave(run) * height / run
     return costs
+
+
+def _run_length(members: list[Member], inputs: int) -> int:
+    """How many neighbours among a layer's inputs can only go together, as those of an attention head do."""
+    runs = torch.cat([member.channels.unique_consecutive(return_counts=True)[1] for member in members])
+    return math.gcd(inputs, *runs.tolist(), *(int(member.indices[0]) for member in members))
 
 
 def _summed(group: Group, costs: Mapping[str, Tensor]) -> Tensor:

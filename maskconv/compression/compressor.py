@@ -15,9 +15,10 @@ from maskconv.compression.samples import for_model, sample_count
 from maskconv.compression.solver import Problem
 from maskconv.compression.study import Study, as_stock, studying
 from maskconv.conv import masked_layers
+from maskconv.masks.channels.attention import join_attention
 from maskconv.masks.layers import Masks, listing, mask_of, set_masks
 from maskconv.masks.make import MaskWarning, Method, PatternChoice
-from maskconv.masks.patterns import NOfM, find_pattern
+from maskconv.masks.patterns import CoupledChannels, NOfM, find_pattern
 from maskconv.surgery.convert import Model, convert
 from maskconv.surgery.shrink import shrink
 from maskconv.utils.arguments import as_patterns
@@ -48,9 +49,9 @@ class Compressor:
     ) -> None:
         self._model, self.linear = model, linear
         self.measurement: dict[str, Any] | None = None
-        find_pattern(pattern)
+        heads = isinstance(find_pattern(pattern), CoupledChannels)
         with studying(model):
-            self.study = study = Study(model, batches, as_patterns(exclude), linear, samples, progress)
+            self.study = study = Study(model, batches, as_patterns(exclude), linear, samples, progress, heads)
             if sum(map(sample_count, study.inputs)) < 2:
                 raise ValueError("One input is too few, as each fit is checked on another. Give some hundreds.")
             example = for_model(study.inputs[0], study.model)
@@ -98,6 +99,7 @@ class Compressor:
     def _like_model(self, masked: nn.Module) -> nn.Module:
         """The state of `masked`, with the user's own modes, kernels and gradient flags."""
         model = self.converted(copy_model(unwrap(self._model)))
+        join_attention(masked)
         model.load_state_dict(masked.state_dict())
         return model
 

@@ -14,8 +14,7 @@ from maskconv.compression.compressor import Compressor
 from maskconv.compression.goals import fewer_macs, fewer_weights
 from maskconv.compression.speedup import less_time
 from maskconv.compression.study import studying
-from maskconv.masks.channels.cutting import WeightLayer
-from maskconv.masks.layers import get_masks, listing
+from maskconv.masks.layers import listing
 from maskconv.masks.make import MaskWarning, PatternChoice, list_reasons
 from maskconv.masks.patterns import NOfM, Pattern, find_pattern
 from maskconv.surgery.convert import Model
@@ -87,19 +86,15 @@ def _check_goal(sparsity: float | None, macs: float | None, speedup: float | Non
 
 def _report(pruned: nn.Module, compressor: Compressor, sparsity: float | None) -> None:
     """Say what went of the whole model, and warn where that is not what the user may think."""
-    method = compressor.method
-    weights = {layer.weight: layer for layer in pruned.modules() if isinstance(layer, WeightLayer)}
-    total = sum(map(Tensor.numel, weights))
-    gone = 1 - sum(int(weight.count_nonzero()) for weight in weights) / total
-    said = f"{gone:.1%} of all the weights in convolutions and linear layers are removed."
-    if compressor.study.progress:
-        frozen = compressor.study.frozen
-        print(said + f" Frozen, and left as they are: {listing(frozen)}." * bool(frozen), file=sys.stderr)
-    if method.misfits:
-        share = method.true_sparsity(get_masks(pruned))
-        message = f"The pattern does not fit {listing(method.misfits)}. The true sparsity is {share:.2%}."
-        warnings.warn(f"{message} Left whole:{list_reasons(method.misfits)}", MaskWarning, stacklevel=3)
-    in_linear = sum(weight.numel() for weight, layer in weights.items() if isinstance(layer, nn.Linear)) / total
+    study, misfits, total = compressor.study, compressor.method.misfits, sum(map(Tensor.numel, pruned.parameters()))
+    gone = sum(int((weight == 0).sum()) for weight in pruned.parameters() if weight.dim() > 1) / total
+    said = f"{gone:.1%} of the model's parameters are pruned."
+    if study.progress:
+        print(said + f" Frozen, and left as they are: {listing(study.frozen)}." * bool(study.frozen), file=sys.stderr)
+    if misfits:
+        message = f"The pattern does not fit {listing(misfits)}. {said} Left whole:{list_reasons(misfits)}"
+        warnings.warn(message, MaskWarning, stacklevel=3)
+    in_linear = sum(layer.weight.numel() for layer in pruned.modules() if isinstance(layer, nn.Linear)) / total
     if sparsity and gone < sparsity / 2 and in_linear > 0.5 and not compressor.linear:
-        hint = f"Linear layers hold {in_linear:.0%} of them, and linear=True prunes those too."
+        hint = f"Linear layers hold {in_linear:.0%}, and linear=True prunes those too."
         warnings.warn(f"Only {said} {hint}", MaskWarning, stacklevel=3)

@@ -17,7 +17,8 @@ Pair = tuple[Tensor, Tensor]
 
 _BAND = 384  # rows of a covariance that are summed at once
 _PENALTY = 0.7  # ADMM's rho, beside a diagonal of ones
-_ROUNDS = 20
+_RELAXATION = 1.5  # each round overshoots by this factor, which saves a third of them
+_ROUNDS = 16
 
 
 class Problem:
@@ -27,13 +28,20 @@ class Problem:
         importance: What a squared error in each filter's output costs.
         centred: The layer has a bias, or a batch norm after it, that can take up the mean error.
         unseen: Pairs from other samples, for `unseen_error`. They are read after `pairs`.
+        changed: False promises that the patches are the dense ones, which saves time.
     """
 
     def __init__(
-        self, weight: Tensor, pairs: Iterable[Pair], importance: Tensor, centred: bool, unseen: Iterable[Pair] = ()
+        self,
+        weight: Tensor,
+        pairs: Iterable[Pair],
+        importance: Tensor,
+        centred: bool,
+        unseen: Iterable[Pair] = (),
+        changed: bool = True,
     ) -> None:
         self.weight = weight
-        gram, cross, dense_variance, count = self._gather(pairs, centred)
+        gram, cross, dense_variance, count = self._gather(pairs, centred, changed)
         self._unseen = [(patches, weight @ dense.mT) for patches, dense in unseen]
         # In these units every entry has a variance near 1 and every filter counts alike, so magnitudes can be compared.
         self._rows = _floored_root(importance).view(*weight.shape[:2], 1)
@@ -48,7 +56,7 @@ class Problem:
         if not self._pull.isfinite().all():
             raise ValueError("A layer's inputs or gradients overflow. Check the batches' scale, and avoid float16.")
 
-    def _gather(self, pairs: Iterable[Pair], centred: bool) -> tuple[Tensor, Tensor, Tensor, int]:
+    def _gather(self, pairs: Iterable[Pair], centred: bool, changed: bool) -> tuple[Tensor, Tensor, Tensor, int]:
         """The patches' covariance with themselves and with the dense output, and the dense patches' variance."""
         groups, _, size = self.weight.shape
         gram, cross = self.weight.new_zeros(groups, size, size), torch.zeros_like(self.weight)
@@ -58,20 +66,25 @@ class Problem:
             if centred and not count:  # squares about a point near the mean lose no digits
                 origins = torch.stack([each.mean(1, keepdim=True) for each in pair])
             patches, dense = both = torch.stack(pair).sub_(origins)
-            output = self.weight @ dense.mT
             for start in range(0, size, _BAND):  # the upper triangle is enough
                 band = patches[..., start : start + _BAND]
                 gram[:, start : start + _BAND, start:].baddbmm_(band.mT, patches[..., start:])
-            cross.baddbmm_(output, patches)
+            if changed:
+                output = self.weight @ dense.mT
+                cross.baddbmm_(output, patches)
+                output_squares += output.square().sum(2, keepdim=True)
             sums += centred * both.sum(2, keepdim=True)
             squares += dense.square().sum(1, keepdim=True)
-            output_squares += output.square().sum(2, keepdim=True)
             count += patches.shape[1]
         count = max(count, 1)  # a pruned model may no longer take the branch, and damping then keeps the weights
+        gram.triu_().add_(gram.triu(1).mT)
+        if not changed:
+            cross = self.weight @ gram
+            output_squares = (cross * self.weight).sum(2, keepdim=True)
         mean, dense_mean = sums / count
         output_mean = self.weight @ dense_mean.mT
         self._means, self._output_variance = origins + sums / count, output_squares / count - output_mean.square()
-        gram.triu_().add_(gram.triu(1).mT).div_(count).baddbmm_(mean.mT, mean, alpha=-1)
+        gram.div_(count).baddbmm_(mean.mT, mean, alpha=-1)
         cross.div_(count).baddbmm_(output_mean, mean, alpha=-1)
         return gram, cross, squares / count - dense_mean.square(), count
 
@@ -81,7 +94,8 @@ class Problem:
         factor = torch.linalg.cholesky(identity.mul_(_PENALTY) + self._hessian)
         sparse, debt = self._start, torch.zeros_like(self._start)
         for sparsity in sparsities:
-            wish = _solve(torch.add(self._pull, sparse - debt, alpha=_PENALTY), factor).add_(debt)
+            best = _solve(torch.add(self._pull, sparse - debt, alpha=_PENALTY), factor)
+            wish = sparse.lerp(best, _RELAXATION).add_(debt)
             mask = select(wish.square(), sparsity)
             sparse = wish * mask
             debt = wish.sub_(sparse)
@@ -90,7 +104,7 @@ class Problem:
     def prune(self, select: Select, sparsity: float) -> tuple[Tensor, Tensor]:
         ramp = [sparsity * (1 - (1 - step / _ROUNDS) ** 3) for step in range(1, _ROUNDS + 1)]
         weight, mask = deque(self.path(select, ramp), maxlen=1).pop()
-        return self._refine(weight, mask, 5), mask
+        return self._refine(weight, mask, 3), mask
 
     def fit(self, mask: Tensor) -> Tensor:
         """The best weights under `mask`, exactly so if it removes whole filters and whole entries of the patch."""
@@ -106,6 +120,8 @@ class Problem:
         direction = residual = (self._pull - scaled @ self._hessian) * mask
         norm = residual.square().sum(2, keepdim=True)
         for _ in range(rounds):
+            if norm.sum() < 1e-8 * self._pull.square().sum():
+                break
             curved = direction @ self._hessian * mask
             step = (norm / (direction * curved).sum(2, keepdim=True)).nan_to_num(0, 0, 0)
             scaled, residual = scaled + step * direction, residual - step * curved
@@ -122,9 +138,9 @@ class Problem:
         variance = ((scaled @ self._hessian - self._damping * scaled) * scaled).sum(2, keepdim=True) / self._rows**2
         return weight * (self._output_variance / variance).nan_to_num(1, 1, 1).clamp(1, 4).sqrt()
 
-    def error(self, weight: Tensor) -> float:
-        """The weighted squared error of `weight` at one position, if the patches are the dense ones."""
-        change = weight * self._units - self._start
+    def error(self, weight: Tensor, step: int = 1) -> float:
+        """The weighted squared error of every `step`th filter at one position, if the patches are the dense ones."""
+        change = (weight * self._units - self._start)[:, ::step]
         return float((change @ self._hessian * change).sum())
 
     def unseen_error(self, weight: Tensor, offset: Tensor) -> float:

@@ -18,6 +18,7 @@ from maskconv.compression.sites import find_sites
 from maskconv.compression.solver import Pair, Problem, Select
 from maskconv.compression.tape import agree
 from maskconv.conv import MaskedLayer
+from maskconv.masks.channels.attention import split_attention
 from maskconv.masks.layers import get_masks, listing, set_masks
 from maskconv.masks.patterns import Pattern, filter_shape
 from maskconv.surgery.classes import stock_class
@@ -47,7 +48,7 @@ def studying(model: nn.Module) -> Iterator[None]:
 
 
 class Study:
-    """Make and use it inside `studying`. The arguments are those of `compress`.
+    """Make and use it inside `studying`. The arguments are those of `compress`, and `heads` masks all of attention.
 
     Attributes:
         frozen: The frozen layers of a model that has trainable ones. They join `exclude`.
@@ -64,10 +65,16 @@ class Study:
         linear: bool,
         samples: int | None,
         progress: bool,
+        heads: bool = False,
     ) -> None:
         self.frozen = _frozen_layers(unwrap(model), exclude, linear)
         self.exclude, self.progress = [*exclude, *self.frozen], progress
         self.masked = convert(copy_model(unwrap(model)), self.exclude, linear=linear, kernel="dense")
+        # An attention's projections become layers. Those of its input can have masks only if whole heads go.
+        chosen = select_layers(self.masked, self.exclude, linear=True)
+        split_attention(self.masked, lambda name: f"{name}.out_proj".lstrip(".") in chosen)
+        if heads:
+            convert(self.masked, self.exclude, linear=linear)
         self.masked.eval()  # a model's own `train` may return nothing
         set_masks(self.masked.requires_grad_(False), get_masks(self.masked))
         self.model = as_stock(self.masked)
@@ -114,7 +121,8 @@ class Study:
                 sources = [(each, model.get_submodule(name).weight) for each, model in zip(passes, models, strict=True)]
                 unseen: list[Pair] = []
                 pairs = self._pairs(sources[: 2 - site.picked], batches, patches, None if pruned is None else unseen)
-                yield name, Problem(weight, _in_chunks(pairs), site.importance, self._is_centred(name), unseen)
+                centred, changed = self._is_centred(name), pruned is not None
+                yield name, Problem(weight, _in_chunks(pairs), site.importance, centred, unseen, changed)
         finally:
             del self._passes
 
