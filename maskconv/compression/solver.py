@@ -149,6 +149,11 @@ class Problem:
         misses = (torch.baddbmm(offset - output, weight, patches.mT) for patches, output in self._unseen)
         return sum(float((miss * self._rows).square().sum()) for miss in misses)
 
+    def curvature(self) -> Tensor:
+        """`C`, as (group, entry, entry): a change `d` of a filter costs in proportion to `d @ C @ d`."""
+        columns = self._units[:, :1] / self._rows[:, :1]
+        return self._hessian * columns * columns.mT
+
     def offset(self, weight: Tensor) -> Tensor:
         """What each filter's output lacks on average with `weight`."""
         return (self.weight @ self._means[1].mT - weight @ self._means[0].mT).flatten()

@@ -44,13 +44,17 @@ class OnnxModel(nn.Module):
         self._layout = next(layouts, self._outputs if len(self._outputs) > 1 else self._outputs[0])
         self._run = (_in_openvino if runtime == "openvino" else _in_onnxruntime)(self.path)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        named = {name: kwargs.pop(name) for name in self._inputs if name in kwargs}
-        others, tensors = [name for name in self._inputs if name not in named], tensors_in((args, kwargs))
-        if len(tensors) != len(others):
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
+        """The file's inputs. Tensors that are not given under their names fill the others in order."""
+        named = {name: kwargs[name] for name in self._inputs if name in kwargs}
+        tensors = tensors_in((args, [value for name, value in kwargs.items() if name not in named]))
+        if len(named) + len(tensors) != len(self._inputs):
             raise TypeError(f"{self.path} takes {', '.join(self._inputs)}, not {len(named) + len(tensors)} tensors.")
-        named |= zip(others, tensors, strict=True)
-        arrays = self._run({name: tensor.contiguous().numpy(force=True) for name, tensor in named.items()})
+        return named | dict(zip((name for name in self._inputs if name not in named), tensors, strict=True))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = self.by_name(args, kwargs)
+        arrays = self._run({name: tensor.contiguous().numpy(force=True) for name, tensor in inputs.items()})
         outputs: dict[str, Tensor] = dict(zip(self._outputs, map(torch.from_numpy, arrays), strict=True))
         return tree_map_only(str, outputs.__getitem__, self._layout)
 

@@ -1,7 +1,8 @@
 """The int8 of ONNX Runtime and of NNCF, each at the best of its reasonable settings. NNCF needs `pip install nncf`.
 
 A peer takes a float ONNX file, batches of images and the path to write, and returns that path. The setting whose
-outputs are nearest to the float file's on the last batches, which calibrate nothing, wins, and is noted beside the file.
+outputs are nearest to the float file's on the last images, which calibrate nothing, wins.
+A JSON file beside the result lists each setting's error.
 """
 
 import json
