@@ -39,7 +39,7 @@ def resizing(model: nn.Module) -> Iterator[None]:
             _update_layer(module)
     for module, width in widths.items():
         for name in (*_HEAD_COUNTS, *_WIDTHS_OF_ALL_HEADS):
-            if type(size := vars(module).get(name)) is int:
+            if type(size := vars(module).get(name)) is int and size * _query_width(module) % width == 0:
                 setattr(module, name, size * _query_width(module) // width)
 
 

@@ -67,6 +67,9 @@ class _Replay(Ledger):
         if others is not None and ((ids != others) & (ids != UNKNOWN) & (others != UNKNOWN)).any():
             raise _Misrouted
 
+    def hold(self, ids: Tensor, reason: str) -> None:
+        self._uses.append((ids, self.place))  # a last head goes on without a label, and may be what fails next
+
     def pin(self, ids: Tensor, reason: str) -> None:
         if self._free[ids].any():
             self._uses.append((ids, self.place))
