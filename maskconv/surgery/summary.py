@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from maskconv.conv import MaskedLayer
+from maskconv.masks.channels.attention import split_attention
 from maskconv.masks.channels.cutting import WeightLayer
 from maskconv.surgery.classes import can_bypass
-from maskconv.utils.calling import call, tensors_in
+from maskconv.utils.calling import call, copy_model, tensors_in
 from maskconv.utils.examples import Example, check_arguments, evaluating
 from maskconv.utils.text import table
 
@@ -88,6 +89,10 @@ def summary(model: nn.Module, example_input: Example) -> Summary:
     notes = {}
     if "unfused" in vars(model):
         notes, model = model.explain(example_input), vars(model)["unfused"]  # type: ignore[operator]
+    if any(type(module) is nn.MultiheadAttention for module in model.modules()):  # which calls no layer
+        originals = dict(model.named_modules())
+        split_attention(model := copy_model(model))
+        notes = {model.get_submodule(name): notes[module] for name, module in originals.items() if module in notes}
     layers = {name: module for name, module in model.named_modules() if isinstance(module, WeightLayer)}
     if not layers:
         raise ValueError(f"{type(model).__name__} has no convolution or linear layer. Pass it before any scripting.")

@@ -156,3 +156,16 @@ def test_other_weights_leave_the_attention_as_it_was():
     with pytest.raises(ValueError, match="the model lacks stray"):
         maskconv.load_shrunk(model, state)
     assert type(model.attention) is nn.MultiheadAttention
+
+
+def test_summary_counts_the_projections_before_and_after():
+    model = encoder()
+    assert maskconv.summary(model, TOKENS).macs == 2 * 10 * (4 * 16 * 16 + 2 * 16 * 32)
+    assert type(model.layers[0].self_attn) is nn.MultiheadAttention
+    assert maskconv.summary(cut(model, TOKENS), TOKENS).macs == 10 * (4 * 16 * 16 + 2 * 16 * 32)
+
+
+def test_heads_that_must_be_as_wide_as_their_input_stay_and_the_mlps_do_not():
+    sizes = {"depths": (2,), "embed_dims": (16,), "num_heads": (2,), "sr_ratios": (1,), "mlp_ratios": (4,)}
+    for block in cut(timm.models.PyramidVisionTransformerV2(num_classes=5, **sizes), IMAGES).stages[0].blocks:
+        assert (block.attn.num_heads, block.mlp.fc1.out_features) == (2, 32)
