@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor, nn
 
+from maskconv.conv.capture import between_graphs
 from maskconv.conv.function import GradientRule, WeightTransform, effective_weight, rewrite_gradient
 from maskconv.conv.guard import guard, guarded_by
 from maskconv.conv.mask import as_mask
@@ -52,6 +53,7 @@ class MaskedLayer(nn.Module):
         self.kernel = check_kernel(kernel)
         self.set_mask(mask)
 
+    @between_graphs
     def set_mask(self, mask: Tensor | None) -> None:
         """Use a copy of `mask` from now on, or no mask. The weights that it prunes become zero."""
         for layer in (self, *FOLLOWERS.get(self, ())):
@@ -103,6 +105,7 @@ class MaskedLayer(nn.Module):
         if name == "weight":
             self._enforce_mask()
 
+    @between_graphs  # a fused graph asks the layer for its rule and its transform as it runs
     def __setattr__(self, name: str, value: Any) -> None:
         # torch.ao.quantization looks layers up by their exact class, and would pass over this one in silence.
         if name == "qconfig" and (value is not None or isinstance(self, nn.Linear)):

@@ -1,9 +1,9 @@
 """A batch norm that keeps up with the masked convolution before it."""
 
-import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.backends import cudnn
 from torch.compiler import is_compiling
@@ -11,7 +11,8 @@ from torch.fx import Proxy
 from torch.jit import is_tracing
 
 from maskconv.kernels import batch_norm
-from maskconv.kernels.interface import UNBOUNDED, Bounds
+from maskconv.kernels.activation import IDENTITY, NONE, Activation
+from maskconv.kernels.interface import Norm
 from maskconv.utils.private import has_tangents, is_eager
 
 
@@ -32,9 +33,17 @@ class FastBatchNorm2d(nn.BatchNorm2d):
             return super().forward(input)
         # That layer may have been restored since.
         is_sparse = (getattr(each, "mask", None) is not None and each.kernel != "dense" for each in self._after)
-        if not (can_normalise(self, input) and any(is_sparse)):
+        if not (input.is_cpu and batch_norm.is_faster(input) and any(is_sparse)):
             return self._with_stock_kernel(input)
-        return normalise(self, input)[0]
+        mean, variance = (self.running_mean, self.running_var) if self.track_running_stats else (None, None)
+        norm = Norm(self.weight, self.bias, mean, variance, self.eps, self.momentum or 0.0)
+        if not can_normalise(norm, input):
+            return self._with_stock_kernel(input)
+        if self.track_running_stats and self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+            if self.momentum is None:
+                norm = norm._replace(momentum=1 / int(self.num_batches_tracked))
+        return normalise(norm, input)[0]
 
     def _with_stock_kernel(self, input: Tensor) -> Tensor:
         """The stock layer's usual call in training, without the Python before it, which a GPU would wait for."""
@@ -59,44 +68,34 @@ class FastBatchNorm2d(nn.BatchNorm2d):
         return torch.batch_norm(input, weight, bias, mean, variance, True, momentum, eps, cudnn.enabled)
 
 
-def can_normalise(norm: nn.BatchNorm2d, input: Tensor) -> bool:
-    if not (norm.training and batch_norm.supports(input)):
-        return False
-    parameters = [tensor for tensor in (norm.weight, norm.bias) if tensor is not None]
-    statistics = [norm.running_mean, norm.running_var] if norm.track_running_stats else []
+def can_normalise(norm: Norm, input: Tensor) -> bool:
+    vectors = [each for each in norm.vectors if each is not None]
     return (
-        is_eager(input, *parameters, *statistics)
-        and norm.eps > 0
+        batch_norm.supports(input)
+        and is_eager(input, *vectors)
         and not has_tangents()
+        and norm.epsilon > 0
+        and (norm.mean is None) == (norm.variance is None)
         and all(
-            tensor is not None
-            and (tensor.shape, tensor.dtype, tensor.device) == (input.shape[1:2], input.dtype, input.device)
-            and tensor.is_contiguous()
-            for tensor in (*parameters, *statistics)
+            each.is_cpu and each.dtype == torch.float32 and each.shape == input.shape[1:2] and each.is_contiguous()
+            for each in vectors
         )
     )
 
 
 def normalise(
-    norm: nn.BatchNorm2d, input: Tensor, residual: Tensor | None = None, bounds: Bounds = UNBOUNDED
+    norm: Norm, input: Tensor, residual: Tensor | None = None, activation: Activation = IDENTITY
 ) -> tuple[Tensor, Tensor]:
-    """`(norm(input) + residual).clamp(*bounds)` in training, and the kernel's table.
+    """`activation(norm(input), residual)` by the batch's statistics, and the kernel's table.
 
-    For a residual or bounds, the input must have its channels last.
+    For a residual or an activation, the input must have its channels last.
     """
-    output, table = _BatchNorm.apply(input, norm.weight, norm.bias, residual, bounds, norm.eps)
-    if norm.track_running_stats:
-        assert norm.running_mean is not None
-        assert norm.running_var is not None
-        mean, _, variance = batch_norm.statistics(table)
-        share, count = norm.momentum or 0.0, input.numel() // input.shape[1]
-        if norm.num_batches_tracked is not None:
-            norm.num_batches_tracked.add_(1)
-            if norm.momentum is None:
-                share = 1 / int(norm.num_batches_tracked)
+    output, table = _BatchNorm.apply(input, norm.gain, norm.offset, residual, activation, norm.epsilon)
+    if norm.mean is not None and norm.variance is not None:
+        (mean, _, variance), count = batch_norm.statistics(table), input.numel() // input.shape[1]
         # The stock kernel leaves the buffers' versions alone, and a graph of its making may have saved them.
-        norm.running_mean.data.lerp_(mean, share)
-        norm.running_var.data.lerp_(variance * (count / (count - 1)), share)
+        norm.mean.data.lerp_(mean, norm.momentum)
+        norm.variance.data.lerp_(variance * (count / (count - 1)), norm.momentum)
     return output, table
 
 
@@ -105,32 +104,39 @@ class _BatchNorm(torch.autograd.Function):
     def forward(
         ctx: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, *settings: Any
     ) -> tuple[Tensor, Tensor]:
-        ctx.bounds, ctx.eps = settings
-        residual = None if residual is None else batch_norm.laid_out_like(residual, input)
-        output, table = batch_norm.forward(input, weight, bias, residual, *settings)
-        ctx.clamps = not all(map(math.isnan, ctx.bounds))
-        ctx.save_for_backward(input, weight, table, output if ctx.clamps and residual is not None else None)
+        ctx.activation, ctx.eps = activation, _ = settings
+        added = None if residual is None else batch_norm.laid_out_like(residual, input)
+        output, table = batch_norm.forward(input, weight, bias, added, *settings)
+        # After a sum, a ReLU's gradient follows from its output, which the next layer keeps anyway.
+        kept: tuple[Tensor | None, ...] = None, None
+        if residual is not None and activation.kind != NONE and not activation.precedes_sum:
+            kept = (output, None) if activation.is_relu else (None, residual)
+        ctx.save_for_backward(input, weight, None if activation.kind == NONE else bias, table, *kept)
         ctx.mark_non_differentiable(table)
+        ctx.set_materialize_grads(False)
         return output, table
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight, table, output = ctx.saved_tensors
-        needed = ctx.needs_input_grad[:4]
-        if ctx.clamps:  # hooks may have changed a saved tensor
-            input = input.to(table.dtype).contiguous(memory_format=torch.channels_last)
-        is_supported = is_eager(grad_output, input) and batch_norm.supports(input)
-        if torch.is_grad_enabled() or has_tangents() or not is_supported:
-            if ctx.clamps:
-                output = batch_norm.repeat(input, table.contiguous(), ctx.bounds) if output is None else output
-                grad_output = grad_output.where(~((output <= ctx.bounds[0]) | (output >= ctx.bounds[1])), 0)
-            mean, inverse_deviation, _ = batch_norm.statistics(table)
+    def backward(ctx: Any, grad_output: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if grad_output is None:
+            return (None,) * 6
+        input, weight, bias, table, output, residual = ctx.saved_tensors
+        needed, activation = ctx.needs_input_grad[:4], ctx.activation
+        if activation.kind != NONE:  # hooks may have changed a saved tensor
+            input = input.to(grad_output.dtype).contiguous(memory_format=torch.channels_last)
+        is_supported = is_eager(grad_output, input) and batch_norm.supports(input) and input.dtype == grad_output.dtype
+        if is_supported and not (torch.is_grad_enabled() or has_tangents()):
+            gradients = batch_norm.backward(grad_output, input, weight, table, activation, output, residual)
+        else:  # by differentiable operations
+            gated = grad_output
+            if activation.kind != NONE:
+                met = F.batch_norm(input, None, None, weight, bias, True, 0, ctx.eps) if output is None else output
+                (gated,) = torch.func.vjp(activation, met if residual is None else met + residual)[1](grad_output)
+            mean, inverse_deviation, _variance = batch_norm.statistics(table)
             gradients = (
                 *torch.ops.aten.native_batch_norm_backward(
-                    grad_output, input, weight, None, None, mean, inverse_deviation, True, ctx.eps, list(needed[:3])
+                    gated, input, weight, None, None, mean, inverse_deviation, True, ctx.eps, list(needed[:3])
                 ),
-                grad_output,
+                grad_output if activation.precedes_sum else gated,
             )
-        else:
-            gradients = batch_norm.backward(grad_output, input, weight, table, ctx.bounds, output)
         return *(gradient if need else None for gradient, need in zip(gradients, needed, strict=True)), None, None

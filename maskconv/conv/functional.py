@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, get_autocast_dtype, is_autocast_enabled
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from maskconv.conv.capture import between_graphs
 from maskconv.conv.function import GradientRule, Settings, WeightTransform, run
 from maskconv.conv.mask import as_mask
 from maskconv.kernels import Geometry, check_kernel
@@ -191,6 +192,7 @@ def _masked_conv_transpose(
 
 
 def _with_dims(form: Callable[Concatenate[int, P], Tensor], dims: int) -> Callable[P, Tensor]:
+    @between_graphs
     def function(*args: P.args, **kwargs: P.kwargs) -> Tensor:
         return form(dims, *args, **kwargs)
 

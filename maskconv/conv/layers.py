@@ -9,9 +9,11 @@ import torch
 import torch.fx
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from maskconv.conv.base import MaskedLayer, weight_for_autograd
+from maskconv.conv.capture import marked, thread
 from maskconv.conv.functional import convolve
 from maskconv.conv.readers import own_use
 from maskconv.utils.private import _ConvNd, _ConvTransposeNd
@@ -38,6 +40,8 @@ class _MaskedConvNd(MaskedLayer, _ConvNd):
         padding: Any = self.padding
         if self.padding_mode != "zeros":
             input, padding = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode), 0
+        if is_dynamo_compiling() and thread.is_fusing:
+            return marked(self, input, weight, bias, padding, output_padding)
         rule, transform = self.gradient_rule, self.weight_transform
         return (convolve if rule is None and transform is None else _convolve_customised)(
             len(self.kernel_size),

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from maskconv.conv.adapter import MASKS, SETTINGS, ConvClass, ConvFunction, as_written
 from maskconv.conv.base import weight_for_autograd
+from maskconv.conv.capture import between_graphs
 from maskconv.conv.functional import autocast
 from maskconv.conv.layers import _MaskedConvNd
 from maskconv.conv.mask import apply_mask
@@ -32,6 +33,7 @@ class OwnConvLayer(_MaskedConvNd):
 
     _delegate: "Delegate"
 
+    @between_graphs
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None, output_padding: Any = None) -> Tensor:
         if self.own_conv is None:  # switched off, as a rule or a transform can be
             return super()._conv_forward(input, weight, bias)

@@ -12,12 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from maskconv.conv.capture import between_graphs
+
 # Products in one slice. On a CPU they should stay in the cache; an accelerator wants few, large kernels.
 _CPU_SLICE, _ACCELERATOR_SLICE = 2**17, 2**26
 # Narrower matrix products spend their time reading the triangles.
 _FEWEST_VECTORS = 256
 
 
+@between_graphs
 def quadratic_form(vectors: Tensor, triangles: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         # A graph would unroll the slices for one batch size. Autograd derives the same backward from the expression.

@@ -1,109 +1,96 @@
 """`fuse`, and the module that it returns."""
 
+import weakref
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from maskconv.fusion import layers
-from maskconv.fusion.capture import is_switch
-from maskconv.fusion.program import Program
-from maskconv.fusion.view import View
-from maskconv.kernels.buffers import Buffers
-from maskconv.utils.calling import call, tensors_in, unwrap
-from maskconv.utils.examples import Example, check_arguments, evaluating, map_floats
-from maskconv.utils.private import has_hooks, has_tangents, is_eager
-
-_REMEMBERED_CALLS = 8  # for each module; a caller's ever new strings must not fill the memory
+from maskconv.conv.capture import thread
+from maskconv.conv.readers import is_customised
+from maskconv.fusion.graph import rewrite
+from maskconv.fusion.stage import Store
+from maskconv.utils.calling import copy_model, tensors_in, unwrap
+from maskconv.utils.examples import Example, check_arguments, outputs_on
+from maskconv.utils.private import _ConvNd, captured_call, has_tangents, is_eager
 
 
-class Runner:
-    """Runs modules by their programs, which it captures when they are first needed or out of date."""
+class _Graphs:
+    """One model's. torch captures them as they are needed, and checks in each call that they still hold."""
 
-    def __init__(self) -> None:
-        self.programs: dict[nn.Module, dict[object, Program]] = {}
-        self._buffers = Buffers()
+    def __init__(self, model: nn.Module, is_frozen: bool) -> None:
+        self.model, self.store = weakref.ref(model), Store(is_frozen)
 
-    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        values = *args, *kwargs.values()
-        if has_hooks(module) or not _may_fuse(tensors_in(values)):
-            return module(*args, **kwargs)
-        switches = tuple(value if is_switch(value) else ... for value in values)
-        key = module.training, torch.is_grad_enabled(), tuple(kwargs), switches
-        known = self.programs.get(module, {})
-        program = known.get(key)
-        if program is None or not program.attributes.are_unchanged():
-            program = Program(module, args, kwargs, self._buffers)
-            self.programs[module] = dict([*known.items()][-_REMEMBERED_CALLS:]) | {key: program}
-        return program(args, kwargs, self._run_unfollowed)
-
-    def _run_unfollowed(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """The module's own `forward`, in which each submodule runs by its program."""
-        if has_hooks(module) or type(module).__call__ is not nn.Module.__call__:
-            return module(*args, **kwargs)
-        return View(module, self).forward(*args, **kwargs)
-
-    read = staticmethod(getattr)
-    write = staticmethod(setattr)
+    @cached_property
+    def call(self) -> Callable[..., Any]:
+        model: Any = self.model
+        store = self.store
+        return captured_call(lambda graph, _: rewrite(graph, model(), store))
 
 
-def _may_fuse(tensors: list[Tensor]) -> bool:
-    on_cpu = all(tensor.is_cpu for tensor in tensors) and not torch.is_autocast_enabled("cpu")
-    return is_eager(*tensors) and on_cpu and not has_tangents()
+_graphs: "weakref.WeakKeyDictionary[nn.Module, _Graphs]" = weakref.WeakKeyDictionary()
 
 
 class Fused(nn.Module):
     """Computes what `unfused` does, and shares its submodules, Parameters, `state_dict`, mode and attributes."""
 
     unfused: nn.Module
-    _runner: Runner
+    _graphs: _Graphs
 
-    def __init__(self, model: nn.Module) -> None:
-        own = vars(nn.Module()) | {"unfused": model, "_runner": Runner()}
+    def __init__(self, model: nn.Module, _is_frozen: bool = False) -> None:
+        graphs = _Graphs(model, True) if _is_frozen else _graphs.setdefault(model, _Graphs(model, False))
+        own = vars(nn.Module()) | {"unfused": model, "_graphs": graphs}
         for name in ("training", "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             del own[name]  # and so the model's is found
         vars(self).update({name: vars(model)[name] if "state_dict" in name else each for name, each in own.items()})
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return self.unfused(*args, **kwargs)
-        return self._runner.call(self.unfused, *args, **kwargs)
+        tensors = tensors_in((args, kwargs))
+        if not (is_eager(*tensors) and all(each.is_cpu for each in tensors)) or has_tangents():
+            return self.unfused(*args, **kwargs)
+        was_fusing, thread.is_fusing = thread.is_fusing, True
+        try:
+            return self._graphs.call(self.unfused, args, kwargs)
+        finally:
+            thread.is_fusing = was_fusing
 
     def explain(self, example_input: Example) -> dict[nn.Module, tuple[str | None, str]]:
-        """For `summary`: each convolution's kernel in inference, and what it is fused with or why it is not."""
-        with evaluating(self):
-            call(self, map_floats(torch.clone, example_input))
-            programs = [each for known in self._runner.programs.values() for each in known.values()]
-            programs = [each for each in programs if each.attributes.are_unchanged()]
-        reasons = {module: reason for each in programs for module, reason in each.reasons.items()}
-        stages = {stage.convolution: stage for each in programs for stage in each.stages}
-        around: dict[nn.Module, str] = {}
-        for name, module in self.unfused.named_modules():  # inner ones come later
-            if reason := "it has hooks" if has_hooks(module) else reasons.get(module):
-                around |= dict.fromkeys(module.modules(), f": {name or 'the model'} runs its own code, as {reason}")
-        notes: dict[nn.Module, tuple[str | None, str]] = {}
-        for layer in self.modules():
-            if stage := stages.get(layer):
-                notes[layer] = stage.kernel, " + ".join(stage.parts) or "alone" + around.get(layer, "")
-            elif isinstance(layer, nn.Conv2d):
-                obstacle = layers.obstacle(layer)
-                notes[layer] = (
-                    None,
-                    f"no: it {obstacle}" if obstacle else "no" + around.get(layer, ": not on this input"),
-                )
-        return notes
+        """For `summary`: each layer's kernel in inference, and what it is fused with or why it is not."""
+        notes = self._graphs.store.notes = {}
+        try:
+            outputs_on(self, [example_input])
+        finally:
+            self._graphs.store.notes = None
+        layers = (each for each in self.modules() if isinstance(each, _ConvNd | nn.Linear))
+        return {
+            layer: notes.get(id(layer._parameters.get("weight"))) or (None, f"no: it {_obstacle(layer)}")
+            for layer in layers
+        }
 
     def train(self, mode: bool = True) -> "Fused":
-        self.unfused.train(mode)
+        self.unfused.train(mode and not self._graphs.store.is_frozen)
         return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> "Fused":
+        self.unfused.apply(fn)
+        return self
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return self.unfused.named_modules(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.unfused.state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._graphs.store.packed.clear()
         self.unfused._load_from_state_dict(*args, **kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> "Fused":
+        self._graphs.store.packed.clear()
         self.unfused._apply(*args, **kwargs)
         return self
 
@@ -119,21 +106,38 @@ class Fused(nn.Module):
             setattr(self.unfused, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fused, (self.unfused,)
+        return Fused, (self.unfused, self._graphs.store.is_frozen)
 
 
-def fuse(model: nn.Module, example_input: Example) -> Fused:
-    """A module that computes what `model` does, on the same Parameters, and is faster on a CPU in float32.
+def _obstacle(layer: Any) -> str:
+    """For a layer that was in no stage."""
+    weight = layer._parameters.get("weight")
+    obstacles = {
+        "is not a Conv2d": not isinstance(layer, nn.Conv2d),
+        "runs your own convolution": getattr(layer, "own_conv", None) is not None,
+        "computes its weight in each call": weight is None,
+        "is not in float32 on a CPU": weight is not None and not (weight.is_cpu and weight.dtype == torch.float32),
+        "pads unevenly": getattr(layer, "padding", 0) == "same" and any(size % 2 == 0 for size in layer.kernel_size),
+    }
+    otherwise = "did not run on its own weight and a batch, in code that torch.compile captures"
+    return next((reason for reason, holds in obstacles.items() if holds), otherwise)
 
-    It follows every later change of `model`, and takes inputs of any size. If `model` is in evaluation mode, its
-    weights are packed now, on `example_input`, so that the first call is as quick as the others.
+
+def fuse(model: nn.Module, example_input: Example, *, frozen: bool = False) -> Fused:
+    """A module that computes what `model` does, on inputs of any size, and is faster on a CPU.
+
+    It shares the Parameters of `model`, and follows every later change. With `frozen`, it is a copy for inference
+    that stays in evaluation mode, and saves the time of looking for changes in its weights.
+
+    In evaluation mode it is captured now, on `example_input`, and otherwise in its first call.
     """
     check_arguments(model, example_input)
     model = model.unfused if isinstance(model, Fused) else model
     if unwrap(model) is not model:
         raise TypeError(f"Cannot fuse a {type(model).__name__}. Fuse the model inside it, and wrap the result.")
-    fast = Fused(model)
-    if not model.training:
-        with evaluating(model):
-            call(fast, map_floats(torch.clone, example_input))
+    if any(map(is_customised, model.modules())):  # only a plain call shows whether a parent bypasses such a layer
+        outputs_on(model, [example_input])
+    fast = Fused(copy_model(model).eval().requires_grad_(False), True) if frozen else Fused(model)
+    if not fast.training:
+        outputs_on(fast, [example_input])
     return fast

@@ -1,101 +1,145 @@
-"""A convolution, batch norm, sum and activation that follow each other, and how they run in training."""
+"""A convolution, batch norm, sum and activation that follow each other, and how they run."""
 
-import math
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from maskconv.conv.batch_norm import can_normalise, normalise
-from maskconv.kernels import batch_norm
+from maskconv.conv.functional import convolve
+from maskconv.kernels import Geometry, batch_norm, last_kernel
+from maskconv.kernels.activation import IDENTITY, Activation
 from maskconv.kernels.geometry import is_channels_last
-from maskconv.kernels.interface import UNBOUNDED, Bounds
-from maskconv.utils.private import is_eager, write_count
+from maskconv.kernels.interface import Norm
+from maskconv.kernels.packed import Packed, Request
+from maskconv.kernels.sparse import arranged
+from maskconv.utils.private import has_tangents, is_eager, write_count
 
 Again = Callable[[], Tensor]
 """Computes a tensor once more, from what the backward pass keeps anyway."""
 
 
+@dataclass
+class Store:
+    """What all stages of one model share."""
+
+    is_frozen: bool
+    packed: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary)  # by the weight
+    notes: dict[int, tuple[str, str]] | None = None  # while `summary` asks: by the weight's id, a kernel and a stage
+
+
 @dataclass(eq=False)
 class Stage:
-    """`activation(norm(convolution(input)) + residual)`, where any part may be missing."""
+    """`activation(norm(convolution(input)), residual)`, where any part may be missing. It holds no tensor."""
 
-    convolution: Any = None
-    norm: Any = None
-    adds: bool = False
-    bounds: Bounds = UNBOUNDED
+    store: Store
+    dtype: torch.dtype  # of the output, which autocast may have chosen
+    geometry: Geometry | None = None  # None without a convolution
+    layer: Any = None  # if that is a masked one's
+    uses_the_batch: bool = False  # for the norm's statistics
+    activation: Activation = IDENTITY
     is_hidden: bool = False  # whether nothing that its output reaches could tell that output's layout
-    # In the unfused model, the output has its channels last if this stage's input or this layer's weight has.
-    entry: "Stage | None" = None
-    last_layer: Any = None
-    kernel: str = "dense"  # of the last call
+    stays_last: bool = False
+    feeds_a_convolution: bool = False  # and nothing else
+    description: str = ""
 
-    @property
-    def parts(self) -> list[str]:
-        """What follows the convolution."""
-        present = {"norm": self.norm is not None, "sum": self.adds, "activation": self.bounds is not UNBOUNDED}
-        return [name for name, is_there in present.items() if is_there]
+    def run(self, input: Tensor, residual: Any, weight: Any, mask: Any, bias: Any, *numbers: Any) -> Tensor:
+        """`numbers` are those of a `Norm`."""
+        norm, is_ours = Norm(*numbers), is_eager(input, residual) and not has_tangents()
+        output = self._infer(input, residual, weight, mask, bias, norm) if is_ours else None
+        if output is None:
+            if self.geometry is not None:
+                input = self._convolve(input, weight, mask, bias) if is_ours else self._layer(input, weight, mask, bias)
+                self._note(weight, last_kernel(mask))
+            output = self._finish(input, residual, norm, is_ours)
+        return output if self.stays_last else _as_stock(output)
 
-    def __call__(self, again: Again | None, input: Any, residual: Any = None) -> tuple[Tensor, Again | None]:
-        """The convolution runs as a layer, and the rest in one pass. `again` is for the input, and then the output."""
-        output = input if self.convolution is None else self._convolve(input, again)
-        fits = not self.adds or (is_image(residual) and residual.shape == output.shape)
-        residual = _with_channels_last(residual) if self.adds and fits else residual
-        if isinstance(self.norm, nn.BatchNorm2d) and fits and can_normalise(self.norm, output):
-            source = _with_channels_last(output)
-            output, table = normalise(self.norm, source, residual, self.bounds)
-            if output.requires_grad and not self.adds:  # and so autograd keeps `source`, and guards it from writes
-                return output, partial(batch_norm.repeat, source.detach(), table, self.bounds)
-            return output, None
-        return self._finish_as_stock(output, residual), None
+    def _infer(self, input: Tensor, residual: Any, weight: Any, mask: Any, bias: Any, norm: Norm) -> Tensor | None:
+        """All in one, on the packed weight. None where that cannot serve."""
+        layer, geometry, store = self.layer, self.geometry, self.store
+        if geometry is None or type(weight) is not nn.Parameter:  # a computed one would be packed in every call
+            return None
+        tensors = input, residual, weight, bias, *norm.vectors
+        trains = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+        if trains or self.uses_the_batch or (layer is not None and layer.weight_transform is not None):
+            store.packed.pop(weight, None)
+            return None
+        packed = store.packed.get(weight)
+        if packed is None or not packed.is_of(weight, mask):
+            if not Packed.takes(weight, mask):
+                return None
+            packed = store.packed[weight] = Packed(weight, mask, store.is_frozen)
+        kernel, threads = "auto" if layer is None else layer.kernel, torch.get_num_threads()
+        request = Request(geometry, self.dtype, kernel, self.activation, norm.epsilon, self.is_hidden, threads)
+        prepared = packed.prepare(input.shape, request)
+        if residual is not None and residual.shape != prepared.shape:
+            return None
+        self._note(weight, prepared.kernel)
+        input = arranged(input if input.dtype is self.dtype else input.to(self.dtype), True)
+        return prepared.run(input, None if residual is None else arranged(residual, True), bias, *norm.vectors)
 
-    def arrange(self, output: Tensor, entered_last: bool) -> Tensor:
-        """`output` in the stock layout, if that could be told. `entered_last` is about the input of `entry`."""
-        if self.is_hidden or not is_image(output):
-            return output
-        is_last = entered_last or (self.last_layer is not None and looks_last(self.last_layer.weight))
-        is_forgotten = self.norm is not None and output.shape[2:] == (1, 1)  # as the stock norm does on one pixel
-        return output if is_last and not is_forgotten else _as_stock(output)
+    def _layer(self, input: Tensor, weight: Tensor, mask: Any, bias: Any) -> Tensor:
+        assert self.geometry is not None
+        stride, padding, dilation, *_, groups = self.geometry
+        if self.layer is None:
+            return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
+        return convolve_masked(self.layer, mask, input, weight, bias, stride, padding, dilation, groups)
 
-    def _convolve(self, input: Tensor, again: Again | None) -> Tensor:
-        layer, is_ours = self.convolution, is_image(input)
+    def _convolve(self, input: Tensor, weight: Tensor, mask: Any, bias: Any) -> Tensor:
+        """The layer's own call, with the channels last."""
+        again = vars(input).pop("_again", None)
         # A weight's gradient comes in the input's layout, and a rule or `autograd.grad`'s caller may `view` it.
-        turns_gradient = is_ours and not is_channels_last(layer.weight)
-        if turns_gradient and getattr(layer, "gradient_rule", None) is not None:
+        turns_gradient = not is_channels_last(weight)
+        if turns_gradient and getattr(self.layer, "gradient_rule", None) is not None:
             input, again = _as_stock(input), None
-        elif is_ours:
+        else:
             input = _with_channels_last(input)
         with nullcontext() if again is None or _saving_is_hooked() else _recomputing(input, again):
-            output = layer(input)
+            output = self._layer(input, weight, mask, bias)
         if turns_gradient and output.grad_fn is not None:
             output.grad_fn.register_hook(lambda grads, _: (grads[0], _as_stock(grads[1]), *grads[2:]))
-        self.kernel = getattr(layer, "kernel_name", "dense")
         return output
 
-    def _finish_as_stock(self, input: Tensor, residual: Any) -> Tensor:
-        output = input if self.norm is None else self.norm(input)
-        output = output + residual if self.adds else output
-        low, high = self.bounds
-        return output if math.isnan(low) else output.relu_() if math.isnan(high) else F.hardtanh(output, low, high)
+    def _finish(self, input: Tensor, residual: Any, norm: Norm, is_ours: bool) -> Tensor:
+        """What follows the convolution: in one pass if that includes the batch's statistics, or else by torch."""
+        fits = is_ours and (residual is None or residual.shape == input.shape)
+        residual = _with_channels_last(residual) if fits and residual is not None else residual
+        if self.uses_the_batch and is_ours and can_normalise(norm, source := _with_channels_last(input)):
+            if not fits:
+                return self.activation(normalise(norm, source)[0], residual)
+            output, table = normalise(norm, source, residual, self.activation)
+            if self.feeds_a_convolution and output.requires_grad and residual is None:
+                # Autograd keeps `source` and guards it from writes, so the next stage need not keep the output.
+                vars(output)["_again"] = partial(batch_norm.repeat, source.detach(), table, self.activation)
+            return output
+        gain, offset, mean, variance, epsilon, momentum = norm
+        if self.uses_the_batch or mean is not None:
+            input = F.batch_norm(input, mean, variance, gain, offset, self.uses_the_batch, momentum, epsilon)
+        elif gain is not None:
+            input = input * gain + offset
+        return self.activation(input, residual, may_overwrite=True)
+
+    def _note(self, weight: Tensor, kernel: str) -> None:
+        if (notes := self.store.notes) is not None:
+            notes[id(weight)] = kernel, self.description
 
 
-def is_plain(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_cpu and value.dtype == torch.float32 and is_eager(value)
-
-
-def is_image(value: Any) -> bool:
-    return is_plain(value) and value.dim() == 4 and value.numel() > 0
-
-
-def looks_last(value: Any) -> bool:
-    """Whether stock layers would go on with the channels last. Where a size is 1, only the strides tell."""
-    return is_image(value) and value.stride(1) == 1 < value.stride(3) and is_channels_last(value)
+def convolve_masked(
+    layer: Any, mask: Tensor | None, input: Tensor, weight: Tensor, bias: Any, *settings: Any
+) -> Tensor:
+    """`settings` are the stride, padding, dilation and groups, and the output padding of a transposed layer."""
+    stride, padding, dilation, groups, output_padding = (*settings, None)[:5]
+    customs = layer.gradient_rule, layer.weight_transform, layer.kernel
+    return convolve(
+        weight.dim() - 2, input, weight, bias, stride, padding, dilation, groups, mask, output_padding, *customs
+    )
 
 
 def _as_stock(tensor: Any) -> Any:

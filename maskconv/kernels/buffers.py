@@ -1,14 +1,15 @@
 """Memory that is used again, and so is neither faulted in nor far from the caches."""
 
-import math
 import threading
 import weakref
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from maskconv.kernels.geometry import Shape, channels_last_strides
+_LEAST_LENT = 1 << 18  # bytes; the allocator itself keeps smaller blocks
 
 
 class Buffers:
@@ -18,19 +19,29 @@ class Buffers:
         self._free: list[np.ndarray] = []
         self._lock = threading.Lock()
 
-    def take(self, shape: Shape, lend: bool) -> Tensor:
-        """A float32 tensor with its channels last. One that is not lent is an ordinary tensor, to give to others."""
-        size, strides = math.prod(shape), channels_last_strides(shape)
-        if not lend:
-            return torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
+    def allocator(self, like: Tensor, lends: bool) -> Callable[[], Tensor]:
+        """Makes CPU tensors `like` this one. Those that are not lent are ordinary ones, to give to others."""
+        if lends and like.nbytes >= _LEAST_LENT:
+            return partial(self._lend, like.nbytes, like.dtype, like.shape, like.stride())
+        return partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device="cpu")
+
+    def _lend(self, size: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
         with self._lock:  # returning one needs no lock, as that only appends
             fits = [(len(buffer), -index) for index, buffer in enumerate(self._free) if len(buffer) >= size]
             buffer = self._free.pop(-min(fits)[1] if fits else 0) if self._free else None
         if buffer is None or len(buffer) < size:
-            buffer = torch.empty(size, dtype=torch.float32, device="cpu").numpy()
+            buffer = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
         lent = buffer[:size]
         weakref.finalize(lent, self._free.append, buffer)
-        return torch.from_numpy(lent).as_strided(shape, strides)
+        return torch.frombuffer(lent, dtype=dtype).as_strided(shape, strides)
+
+
+_shared: "weakref.WeakValueDictionary[None, Buffers]" = weakref.WeakValueDictionary()
+
+
+def shared_buffers() -> Buffers:
+    """The same for all, until nobody holds it."""
+    return _shared.setdefault(None, Buffers())
 
 
 _own = threading.local()

@@ -140,8 +140,7 @@ def _padding_for(
 
 
 def _may_hide_nan(tensor: Tensor) -> bool:
-    """Only on a CPU: elsewhere the answer would have to wait for the device."""
-    return tensor.is_cpu and not math.isfinite(tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)))
+    return not math.isfinite(tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)))
 
 
 def _select(tensor: Tensor, channels: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ from maskconv.kernels.costs import Work, nanoseconds
 from maskconv.kernels.cpu.machine import LANES
 from maskconv.kernels.geometry import Geometry
 from maskconv.kernels.interface import Call, Gradients, Kernel, Needed
-from maskconv.utils.private import has_tangents, is_eager
+from maskconv.utils.private import cpu_has_bfloat16, cpu_has_matrix_units, has_tangents, is_eager
 
 _BITS = {
     torch.float64: torch.int64,
@@ -88,8 +88,11 @@ def work(call: Call) -> Work:
     # Each group fills whole registers, except that depthwise layers have kernels of their own.
     rows = weight_shape[0] // geometry.groups
     filled = 1 if rows == 1 else rows / (math.ceil(rows / LANES) * LANES)
+    slowness = 1.0
+    if call.input.dtype == torch.bfloat16:  # estimates; a processor without it emulates it
+        slowness = 0.15 if cpu_has_matrix_units() else 0.5 if cpu_has_bfloat16() else 10
     return {
-        "dense product": positions * math.prod(weight_shape) / LANES / filled,
+        "dense product": positions * math.prod(weight_shape) / LANES / filled * slowness,
         "dense element": (math.prod(input_shape) + math.prod(output_shape)) * (0.5 if rows == 1 else 1),
         "dense weight": math.prod(weight_shape),
     }

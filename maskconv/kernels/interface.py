@@ -1,6 +1,5 @@
 """What a kernel is."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -14,10 +13,20 @@ Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 Needed = tuple[bool, bool, bool]
 
-Bounds = tuple[float, float]
-"""An activation that clamps, such as ReLU. NaN is no bound."""
 
-UNBOUNDED = math.nan, math.nan
+class Norm(NamedTuple):
+    """`(input - mean) / sqrt(variance + epsilon) * gain + offset`, where any of the vectors may be missing."""
+
+    gain: Tensor | None = None
+    offset: Tensor | None = None
+    mean: Tensor | None = None
+    variance: Tensor | None = None
+    epsilon: float = 0.0
+    momentum: float = 0.0  # of `mean` and `variance`, where the batch's statistics are used in their place
+
+    @property
+    def vectors(self) -> tuple[Tensor | None, ...]:
+        return self[:4]
 
 
 class Plan(Protocol):

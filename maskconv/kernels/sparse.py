@@ -15,11 +15,13 @@ from torch import Tensor
 
 from maskconv.kernels import costs
 from maskconv.kernels.buffers import scratch_address
-from maskconv.kernels.cpu.machine import ACCUMULATORS, LANES, STREAMED_BYTES, TILE
+from maskconv.kernels.cpu.machine import ACCUMULATORS, LANES, STREAMED_BYTES, TILE, TILE_COSTS
 from maskconv.kernels.cpu.tiling import TABLE_BYTES, Blocks, Pass, Tiles, make_blocks, make_tiles
 from maskconv.kernels.geometry import Geometry, Shape, channels_last_strides, is_channels_last
 from maskconv.kernels.interface import Call, Gradients, Kernel, Needed
 from maskconv.utils.private import stock_format
+
+_DTYPES = torch.float32, torch.float64, torch.bfloat16
 
 
 @functools.lru_cache(maxsize=512)
@@ -44,7 +46,7 @@ class SparsePlan:
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         work, _ = passes(tuple(input.shape), tuple(weight.shape), self._geometry)
         memory_format = stock_format(input, weight, self._geometry)
-        return self._run(work, input, weight, memory_format, bias=None if bias is None else bias.contiguous())[0]
+        return self._run(work, input, weight, memory_format, bias=bias)[0]
 
     def backward(self, grad_output: Tensor, input: Tensor, weight: Tensor, needed: Needed) -> Gradients | None:
         _, work = passes(tuple(input.shape), tuple(weight.shape), self._geometry)
@@ -63,7 +65,7 @@ class SparsePlan:
         return grad_input if needed[0] else None, grad_weight, grad_bias
 
     def blocks(self, work: Pass, weight_strides: Shape, parts: int = 1) -> Blocks:
-        if (key := (work.spreads, work.run, work.useful, weight_strides, parts)) not in self._blocks:
+        if (key := (work.spreads, work.tile, work.run, work.useful, weight_strides, parts)) not in self._blocks:
             self._blocks[key] = make_blocks(work, self._mask, weight_strides, parts)
         return self._blocks[key]
 
@@ -99,17 +101,18 @@ class SparsePlan:
             positions=blocks.positions,
             count=count,
         )
-        values = source.new_empty(count)
+        real = computed_in(source.dtype)
+        values = source.new_empty(count, dtype=real)
         move(weight=weight, values=values)
         # Each group of tiles sums its own weight gradient, so that the result does not depend on the threads' timing.
         groups = min(len(tiles.targets), threads * (8 if saved is None else 1))
-        grads = None if saved is None else source.new_zeros(groups, count)
+        grads = None if saved is None else values.new_zeros(groups, count)
         workers = min(threads, groups * len(blocks.chunks))
         job = describe(work, source, target, tiles, blocks, workers)
         counters = products.convolve(
             source.dtype,
             workers,
-            bias=bias,
+            bias=None if bias is None else bias.to(real).contiguous(),
             saved=saved,
             values=values,
             grads=grads,
@@ -132,6 +135,15 @@ class SparsePlan:
         return arranged(target, memory_format != torch.contiguous_format), grad_weight
 
 
+def threads_for(elements: int) -> int:
+    """For a pass over a tensor. A small one is done before other threads have joined in."""
+    return torch.get_num_threads() if elements > 1 << 15 else 1
+
+
+def computed_in(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
 def has_room(work: Pass, itemsize: int) -> bool:
     """With a large stride and few channels, as in a patch embedding, the tiles would dwarf the tensors."""
     return work.table_bytes <= max(TABLE_BYTES, 4 * itemsize * (math.prod(work.source) + math.prod(work.target)))
@@ -144,14 +156,17 @@ def describe(work: Pass, source: Tensor, target: Tensor, tiles: Tiles, blocks: B
         "source_step": source.stride(1),
         "source_channels": work.source[1],
         "target_step": target.stride(1),
+        "channels": work.target[1],
+        "itemsize": source.itemsize,
+        "tile": work.tile,
         "streamed": aligned and target.nbytes > STREAMED_BYTES,
         "tile_count": len(tiles.targets),
         "segments": len(work.segments),
         "pitch": work.pitch,
         "chunk_count": len(blocks.chunks),
         "workers": workers,
-        "prefetches": source.dtype == torch.float32 and source.nbytes + target.nbytes > STREAMED_BYTES,
-        **_scratch_sizes(work, blocks, source.itemsize),
+        "prefetches": source.itemsize <= 4 and work.tile == TILE and source.nbytes + target.nbytes > STREAMED_BYTES,
+        **_scratch_sizes(work, blocks, computed_in(source.dtype).itemsize),
         **tiles._asdict(),
         **blocks._asdict(),
     }
@@ -160,11 +175,12 @@ def describe(work: Pass, source: Tensor, target: Tensor, tiles: Tiles, blocks: B
 def _scratch_sizes(work: Pass, blocks: Blocks, itemsize: int) -> dict[str, int]:
     """The parts of each thread's own memory, in elements, and the whole in bytes."""
     channels = math.ceil(blocks.chunks[:, 1].max() / LANES) * LANES
-    dots, sums = (work.panel_channels * (work.overhang + 1) + 2 * LANES) * LANES, channels * TILE
+    dots, sums = (work.panel_channels * (work.overhang + 1) + 2 * LANES) * LANES, channels * work.tile
     panel = max(work.panel_channels * work.pitch, (channels + 2 * LANES) * LANES)  # results pass through it too
     lines = (work.source[1] + 16) * (work.pitch + 16) // 16 + sums // 16 + TILE
-    whole = math.ceil((itemsize * (TILE + dots + panel + 2 * sums) + 8 * lines) / 64) * 64
-    return {"dots_size": dots, "panel_size": panel, "sums_size": sums, "scratch_pitch": whole}
+    table = math.ceil(2 * work.target[1] / TILE) * TILE
+    whole = math.ceil((itemsize * (table + TILE + dots + panel + 2 * sums) + 8 * lines) / 64) * 64
+    return {"table_size": table, "dots_size": dots, "panel_size": panel, "sums_size": sums, "scratch_pitch": whole}
 
 
 def empty(shape: Shape, like: Tensor, last: bool) -> Tensor:
@@ -173,11 +189,11 @@ def empty(shape: Shape, like: Tensor, last: bool) -> Tensor:
 
 def arranged(tensor: Tensor, last: bool) -> Tensor:
     """`tensor` without gaps, with its channels last or in their usual place."""
-    from maskconv.kernels.cpu import moves
-
     is_last, is_first = is_channels_last(tensor), tensor.is_contiguous()
     if is_last != is_first and is_last == last:
         return tensor
+    from maskconv.kernels.cpu import moves
+
     result = empty(tuple(tensor.shape), tensor, last)
     if is_last == is_first:  # neither, or both, with strides that could be either's
         return result.copy_(tensor)
@@ -190,7 +206,7 @@ def arranged(tensor: Tensor, last: bool) -> Tensor:
 
 def _cost(call: Call) -> float:
     input, mask, geometry, _ = call
-    if input.dtype != torch.float32:  # the prices are those of single precision
+    if input.dtype == torch.float64:  # the prices are those of single precision
         return math.inf
     both = passes(tuple(input.shape), mask.shape, geometry)
     total = count_work(call, both, is_channels_last(input)) | {"sparse call": 1.0}
@@ -215,10 +231,10 @@ def count_work(call: Call, passes: Iterable[Pass], channels_last: bool) -> costs
         else:
             straddling = 1 if max(geometry.stride) > 1 else min(LANES / math.prod(work.target[2:]), 1)
             aligned = max(geometry.stride) == 1 and math.prod(work.target[2:]) % LANES == 0
-            singles = 0 if aligned else (panels + tiles * TILE * work.target[1]) * straddling
-        total["sparse product"] += tiles * live
+            singles = 0 if aligned else (panels + tiles * work.tile * work.target[1]) * straddling
+        total["sparse product"] += tiles * live * TILE_COSTS[work.tile]
         total["sparse row"] += tiles * rows * -math.expm1(-live / rows)  # those that are not empty
-        total["sparse panel"] += panels + tiles * TILE * work.target[1]
+        total["sparse panel"] += panels + tiles * work.tile * work.target[1]
         total["sparse element"] += elements * (2 if work.interleaved and not channels_last else 1)
         total["sparse single"] += singles
         total["sparse weight"] += live + mask.size / 16
@@ -228,12 +244,12 @@ def count_work(call: Call, passes: Iterable[Pass], channels_last: bool) -> costs
 def tile_count(work: Pass) -> int:
     """How many tiles each weight meets."""
     *rows, width = (math.ceil(size / step) for size, step in zip(work.target[2:], work.steps, strict=True))
-    return math.ceil(work.target[0] * math.prod(rows) * math.ceil(width / work.run) * work.run / TILE)
+    return math.ceil(work.target[0] * math.prod(rows) * math.ceil(width / work.run) * work.run / work.tile)
 
 
 def _chunks(work: Pass) -> int:
     bundles = math.ceil(work.geometry.groups / work.bundle)
-    return bundles * math.ceil(work.target[1] / bundles / (ACCUMULATORS // TILE))
+    return bundles * math.ceil(work.target[1] / bundles / (ACCUMULATORS // work.tile))
 
 
 def _plan(call: Call) -> SparsePlan:
@@ -241,4 +257,4 @@ def _plan(call: Call) -> SparsePlan:
     return call.kept.setdefault((SparsePlan, call.mask.shape, call.geometry), SparsePlan(call.mask, call.geometry))
 
 
-KERNEL = Kernel(lambda input: input.is_cpu and input.dtype in (torch.float32, torch.float64), _cost, _plan)
+KERNEL = Kernel(lambda input: input.is_cpu and input.dtype in _DTYPES, _cost, _plan)

@@ -1,10 +1,13 @@
 """The way to torch's private modules and to what the kernels ask of them, as any release may rename these."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase  # noqa: F401
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd  # noqa: F401
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten  # noqa: F401
@@ -24,6 +27,7 @@ _FOR_FAST_KERNELS = (
 )
 _FOR_PACKING = "ops.mkldnn._convolution_pointwise", "ops.mkldnn._reorder_convolution_weight"
 _FOR_PRECISION = "cpu._is_avx512_bf16_supported"
+_FOR_MATRIX_UNITS = "cpu._is_amx_tile_supported"
 
 
 def _has(path: str) -> bool:
@@ -43,6 +47,11 @@ def cpu_has_bfloat16() -> bool:
     """Whether this processor multiplies in bfloat16 itself. Any other emulates it, more slowly than float32."""
     asks = _has(_FOR_PRECISION) and torch.backends.mkldnn.is_available()
     return asks and torch.cpu._is_avx512_bf16_supported()
+
+
+def cpu_has_matrix_units() -> bool:
+    """Intel's AMX, which multiplies in bfloat16."""
+    return _has(_FOR_MATRIX_UNITS) and torch.cpu._is_amx_tile_supported()
 
 
 def is_eager(*tensors: Tensor | None) -> bool:
@@ -96,15 +105,15 @@ def stock_format(input: Tensor, weight: Tensor, geometry: tuple[object, ...]) ->
     return torch._C._conv_determine_backend_memory_format(input, weight, backend)  # type: ignore[attr-defined]
 
 
-def packed_convolution(weight: Tensor, bias: Tensor, geometry: Any, shape: Sequence[int]) -> Callable[[Tensor], Tensor]:
-    """A 2d convolution on a CPU. Where torch has oneDNN, the weight is rearranged once, for inputs of about `shape`."""
-    if not (torch.backends.mkldnn.is_available() and all(map(_has, _FOR_PACKING))):
+def packed_convolution(weight: Tensor, geometry: Any, shape: Sequence[int]) -> Callable[[Tensor], Tensor]:
+    """A 2d convolution on a CPU. With oneDNN, a float32 weight is rearranged once, for inputs of about `shape`."""
+    if not (weight.dtype == torch.float32 and torch.backends.mkldnn.is_available() and all(map(_has, _FOR_PACKING))):
         weight = weight.contiguous(memory_format=torch.channels_last)
-        return lambda input: torch.convolution(input, weight, bias, *geometry)
+        return lambda input: torch.convolution(input, weight, None, *geometry)
     settings = geometry.padding, geometry.stride, geometry.dilation, geometry.groups
     packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *settings, shape)
     return lambda input: torch.ops.mkldnn._convolution_pointwise.default(
-        input, packed, bias, *settings, "none", [], None
+        input, packed, None, *settings, "none", [], None
     )
 
 
@@ -116,8 +125,59 @@ def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
     return [vars(module)[name] for name in _HOOKS]
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return any(hooks_of(module)) or any(_GLOBAL_HOOKS)
+_CAPTURE_SETTINGS = {
+    # The defaults trust that hooks and Parameters stay as they were, and put torch's code in place of the user's.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "capture_autograd_function": False,
+    "trace_numpy": False,
+    "allow_unspec_int_on_nn_module": True,  # or a counter would make each call a new case
+    "recompile_limit": 32,  # training, evaluation, inference mode and autocast, each with a few kinds of shape
+    "optimize_ddp": False,
+}
+_captures = itertools.count()
+
+
+def _call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], begun: list[bool]) -> Any:
+    begun.append(True)
+    return model(*args, **kwargs)
+
+
+def captured_call(backend: Callable[..., Any]) -> Callable[..., Any]:
+    """`call(model, args, kwargs)` under `torch.compile`, with settings that never change a result."""
+    from torch._dynamo import config, exc
+
+    # torch keeps graphs, their limit and its memory of which sizes vary with a function's code, so each gets its own.
+    code = _call.__code__.replace(co_name=f"fused_model_{next(_captures)}")
+    compiled = torch.compile(FunctionType(code, globals().copy()), backend=backend)
+    settings = {name: value for name, value in _CAPTURE_SETTINGS.items() if hasattr(config, name)}
+
+    has_failed = False
+
+    def call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Where torch suppresses an error, it gives up that function for good, and one bad input must not cause that.
+        # So until the model has begun to run, a failure goes to the model itself, which raises its own error if any.
+        nonlocal has_failed
+        if any(_GLOBAL_HOOKS):  # torch would not notice them
+            return model(*args, **kwargs)
+        begun: list[bool] = []
+        try:
+            with config.patch(settings | {"suppress_errors": has_failed or begun}):
+                return compiled(model, args, kwargs, begun)
+        except exc.TorchDynamoException:
+            if begun:
+                raise
+        output = model(*args, **kwargs)
+        has_failed = True
+        return output
+
+    return call
+
+
+def example_of(node: torch.fx.Node) -> Any:
+    """A tensor without values that stands for a captured node's result. None if that is no ordinary tensor."""
+    value = node.meta.get("example_value")
+    return value if type(value) is FakeTensor and value.layout == torch.strided else None
 
 
 def compiler_failure() -> type[Exception]:

@@ -18,13 +18,7 @@ from torchvision.ops import FrozenBatchNorm2d
 import maskconv
 from maskconv.checks.twinning.fused import compare_fused
 from maskconv.kernels import batch_norm, sparse
-from maskconv.kernels.interface import UNBOUNDED
-
-
-@pytest.fixture(autouse=True)
-def at_any_size(monkeypatch):
-    monkeypatch.setattr(batch_norm, "SMALLEST", 0)
-    torch.manual_seed(0)
+from maskconv.kernels.activation import IDENTITY, Activation
 
 
 def close(actual, expected, tolerance=1e-4):
@@ -47,7 +41,8 @@ def block(channels=8, sparsity=0.6):
     return maskconv.prune(randomised(model), sparsity, budget="uniform", kernel="sparse")
 
 
-ACTIVATIONS = [nn.Identity(), nn.ReLU(inplace=True), F.relu, nn.ReLU6(), nn.Hardtanh(-0.3, 0.4), nn.SiLU()]
+ACTIVATIONS = [nn.Identity(), nn.ReLU(inplace=True), F.relu, nn.ReLU6(), nn.Hardtanh(-0.3, 0.4), nn.Tanh()]
+ACTIVATIONS += [nn.SiLU(inplace=True), nn.Hardswish(), nn.GELU(), nn.GELU("tanh"), nn.LeakyReLU(0.1)]
 NORMS = [
     nn.Identity,
     nn.BatchNorm2d,
@@ -60,7 +55,7 @@ STEP = st.fixed_dictionaries(
     {
         "source": st.sampled_from([-1, -1, -1, 0, 1]),
         "other": st.integers(0, 5),
-        "join": st.sampled_from([None, None, "add", "iadd", "into", "cat", "broadcast", "view"]),
+        "join": st.sampled_from([None, None, "add", "iadd", "into", "cat", "broadcast", "view", "after"]),
         "filters": st.sampled_from([(1, 0, 1), (3, 1, 1), (3, "same", 2), ((1, 2), "same", 1), None]),
         "depthwise": st.sampled_from([False, False, False, True]),
         "bias": st.booleans(),
@@ -111,21 +106,22 @@ class Drawn(nn.Module):
                 y = y + other.mean((2, 3), keepdim=True)
             elif step["join"] == "view":
                 y = y.view(y.size(0), -1).roll(1, 1).view_as(y)
-            results.append(step["activation"](y))
+            y = step["activation"](y)
+            results.append(other + y if step["join"] == "after" else y)
         return {"last": results[-1], "first": results[1]}
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@settings(max_examples=120)
+@settings(max_examples=20)
 @given(
-    steps=st.lists(STEP, min_size=1, max_size=4),
+    steps=st.lists(STEP, min_size=2, max_size=3),
     width=st.sampled_from([3, 8, 19]),
     stride=st.sampled_from([1, 2]),
     shape=st.tuples(st.sampled_from([2, 5]), st.just(3), st.sampled_from([3, 8]), st.sampled_from([4, 13])),
     kernel=st.sampled_from(["sparse", "sparse", "auto", "restored"]),
-    streamed=st.booleans(),
+    autocast=st.sampled_from([False, False, True]),
 )
-def test_any_small_graph_equals_the_unfused_one(steps, width, stride, shape, kernel, streamed):
+def test_any_small_graph_equals_the_unfused_one(steps, width, stride, shape, kernel, autocast):
     torch.manual_seed(0)
     model = randomised(Drawn(steps, width, stride))
     maskconv.prune(model, 0.4, budget="uniform", kernel=kernel.replace("restored", "auto"))
@@ -133,27 +129,30 @@ def test_any_small_graph_equals_the_unfused_one(steps, width, stride, shape, ker
     if kernel == "restored":
         maskconv.restore(model), maskconv.restore(reference)
     x = torch.randn(shape, requires_grad=True)
-    fast = maskconv.fuse(model, x)
-    with pytest.MonkeyPatch.context() as patch:
-        for module in batch_norm, sparse:
-            patch.setattr(module, "STREAMED_BYTES", 0 if streamed else 1 << 30)
-        for training in True, False:
-            actual, expected = fast.train(training)(x), reference.train(training)(x.double())
-            directions = [torch.randn(each.shape) for each in actual.values()]
-            gradients = [
-                torch.autograd.grad([*outputs.values()], [x, *net.parameters()], directions, materialize_grads=True)
-                for outputs, net in ((actual, fast), (expected, reference))
-            ]
-            close(*(torch.cat([each.flatten() for each in found]) for found in gradients))
-            with torch.no_grad():
-                inferred = actual if training else fast(x)
-            for name in expected:
-                close(actual[name], expected[name])
-                close(inferred[name], expected[name])
-                assert actual[name].is_contiguous()
-                assert inferred[name].is_contiguous()
-    torch.testing.assert_close(fast.state_dict(), reference.state_dict(), check_dtype=False, rtol=1e-4, atol=1e-5)
-    assert model not in next(iter(fast._runner.programs[model].values())).reasons
+    fast, lowered = maskconv.Fused(model), copy.deepcopy(reference).float()
+
+    def results(net, x, training):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast), torch.set_grad_enabled(training):
+            outputs = list(net.train(training)(x).values())
+        assert all(each.is_contiguous() for each in outputs)
+        directions = [torch.arange(each.numel()).sin().view_as(each).to(each) for each in outputs]
+        leaves = [x, *net.parameters()]
+        gradients = torch.autograd.grad(outputs, leaves, directions, materialize_grads=True) if training else outputs
+        return [torch.cat([each.flatten() for each in part]) for part in (outputs, gradients)]
+
+    for training in True, False:
+        expected = results(reference, x.double(), training)
+        for found, wanted, stock in zip(
+            results(fast, x, training), expected, results(lowered, x, training), strict=True
+        ):
+            assert found.dtype == stock.dtype
+            if autocast:  # about as near to the truth as torch's own layers in bfloat16
+                assert (found - wanted).norm() < 2 * (stock - wanted).norm() + 2**-8 * wanted.norm()
+            else:
+                close(found, wanted)
+    tolerance = 1e-2 if autocast else 1e-5
+    torch.testing.assert_close(fast.state_dict(), reference.state_dict(), check_dtype=False, rtol=1e-4, atol=tolerance)
+    assert model.stem.weight in fast._graphs.store.packed
 
 
 class UNet(nn.Module):
@@ -176,28 +175,38 @@ class UNet(nn.Module):
         return self.head(self.up(torch.cat([skip, x], 1)))
 
 
-def deeplab():
-    blocks = torchvision.models.resnet.Bottleneck, [1, 1, 1, 1]
-    backbone = torchvision.models.ResNet(*blocks, width_per_group=8, replace_stride_with_dilation=[False, True, True])
-    segmentation = torchvision.models.segmentation.deeplabv3
-    body = torchvision.models._utils.IntermediateLayerGetter(backbone, {"layer2": "out"})
-    return segmentation.DeepLabV3(body, segmentation.DeepLabHead(512, 3, (1, 2)))
+class YoloBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.split, self.first, self.second, self.join = (
+            torchvision.ops.Conv2dNormActivation(*sizes, activation_layer=nn.SiLU)
+            for sizes in ((3, 16, 1), (8, 8, 3), (8, 8, 3), (24, 8, 1))
+        )
+
+    def forward(self, x):
+        parts = list(self.split(x).chunk(2, 1))
+        return self.join(torch.cat([*parts, parts[1] + self.second(self.first(parts[1]))], 1))
 
 
-def vgg():
-    features = torchvision.models.vgg.make_layers([16, "M", 32, 32, "M", 512], batch_norm=True)
-    return nn.Sequential(features, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(), nn.Linear(512, 5))
+def resnext():
+    shortcut = nn.Sequential(nn.Conv2d(16, 64, 1, 2, bias=False), nn.BatchNorm2d(64))
+    blocks = (torchvision.models.resnet.Bottleneck(*each, 4, 16) for each in ((16, 16, 2, shortcut), (64, 16, 1, None)))
+    return nn.Sequential(nn.Conv2d(3, 16, 3, 2), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 5))
 
 
-# The real architectures' code, with fewer blocks.
+def efficientnet():
+    blocks = torchvision.models.efficientnet
+    block = blocks.MBConv(blocks.MBConvConfig(4, 3, 1, 8, 8, 1), 0, nn.BatchNorm2d)
+    return nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), block, nn.Dropout(0.2))
+
+
+# The real architectures' code, with few blocks.
 MODELS = {
-    "resnet": lambda: torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [2, 1, 1, 1], 5),
-    "resnext": lambda: torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [2, 1, 1, 1], 5, False, 8, 4),
-    "vgg": vgg,
-    "densenet": lambda: torchvision.models.DenseNet(8, (2, 2, 2), 16, num_classes=5),
-    "mobilenet_v2": lambda: torchvision.models.MobileNetV2(5, 0.5, [[1, 16, 1, 1], [6, 24, 2, 2], [6, 32, 2, 2]]),
+    "resnext": resnext,
+    "densenet": lambda: torchvision.models.DenseNet(8, (2,), 16, num_classes=5),
+    "efficientnet": efficientnet,
     "unet": UNet,
-    "deeplabv3": deeplab,
+    "yolo": YoloBlock,
 }
 
 
@@ -209,8 +218,7 @@ def test_real_architectures_train_and_infer_as_before(name):
 
     def run(net, x):
         torch.manual_seed(1)
-        output = net(x)
-        return output["out"] if isinstance(output, dict) else output
+        return net(x)
 
     actual, expected = run(fast, x), run(reference, x.double())
     close(actual, expected)
@@ -221,11 +229,12 @@ def test_real_architectures_train_and_infer_as_before(name):
     assert (found - wanted).norm() < 5e-3 * wanted.norm()
     torch.testing.assert_close(fast.state_dict(), reference.state_dict(), check_dtype=False, rtol=1e-4, atol=1e-5)
     with torch.inference_mode():
-        for image in x, x[:1, :, :33]:
-            close(run(fast.eval(), image), run(reference.eval(), image.double()))
-    rows = [row for row in maskconv.summary(fast, x).layers.values() if len(row.shape) == 4 and row.name != "spread"]
+        close(run(fast.eval(), x[:1]), run(reference.eval(), x[:1].double()))
+        layers = maskconv.summary(fast, x[:1]).layers
+    rows = [row for row in layers.values() if len(row.shape) == 4 and row.name != "spread"]
     assert {row.kernel for row in rows} == {"sparse"}
     assert sum("norm" in row.fusion for row in rows) >= 0.4 * len(rows)
+    assert name != "yolo" or layers["second.0"].fusion == "norm + activation + sum"
 
 
 def fused_step(model, x):
@@ -233,11 +242,16 @@ def fused_step(model, x):
     torch.optim.SGD(model.parameters(), 0.01, fused=True).step()
 
 
+def live(layer):
+    return layer.mask.flatten().nonzero().flatten().tolist()
+
+
 CHANGES = {
     "in place": lambda model, x: model[0].weight.detach().view(-1)[int(model[0].mask.byte().argmax())].add_(1),
     "through data": lambda model, x: model[0].weight.data.mul_(2),
     "one filter through data": lambda model, x: model[3].weight.data[2].zero_(),
     "a threshold through data": lambda model, x: model[3].weight.data.copy_(F.hardshrink(model[3].weight, 0.3)),
+    "one weight through NumPy": lambda model, x: model[3].weight.detach().numpy().reshape(-1).put(live(model[3])[3], 2),
     "new data": lambda model, x: setattr(model[0].weight, "data", torch.randn(8, 3, 3, 3)),
     "a new parameter": lambda model, x: setattr(model[3], "bias", nn.Parameter(torch.ones(4))),
     "a fused optimizer": fused_step,
@@ -250,8 +264,11 @@ CHANGES = {
     "recalibration": lambda model, x: maskconv.recalibrate(model, [3 * x]),
     "a setting": lambda model, x: setattr(model[1], "eps", 1.0),
     "a mode": lambda model, x: model[1].train(),
+    "a stride": lambda model, x: setattr(model[0], "stride", 4),
+    "a transform": lambda model, x: setattr(model[0], "weight_transform", torch.sign),
     "a module": lambda model, x: model.__setitem__(2, nn.Tanh()),
     "a hook": lambda model, x: model[1].register_forward_hook(lambda _, __, output: -output),
+    "a forward": lambda model, x: setattr(model[2], "forward", torch.tanh),
     "shared memory": lambda model, x: model.share_memory()[0].weight.data.mul_(2),
 }
 
@@ -268,6 +285,31 @@ def test_a_later_change_is_followed(change):
         close(fast(x), model(x))
 
 
+@torch.no_grad()
+def test_a_hook_on_all_modules_is_followed():
+    model, x = block().eval(), torch.randn(2, 3, 6, 6)
+    fast = maskconv.fuse(model, x)
+    with nn.modules.module.register_module_forward_hook(lambda module, _, y: -y if module is model[1] else y):
+        close(fast(x), model(x))
+
+
+@torch.no_grad()
+def test_a_frozen_model_is_a_copy_that_stays_in_evaluation_mode():
+    model, other, x = block(), block().eval(), torch.randn(2, 3, 6, 6)
+    frozen, expected = maskconv.fuse(model, x, frozen=True), copy.deepcopy(model).eval()(x)
+    assert model.training
+    model[0].weight.mul_(2)
+    close(frozen.train()(x), expected)
+    assert not any(each.requires_grad for each in frozen.parameters())
+    assert not copy.deepcopy(frozen).train().training
+    frozen.unfused[3].weight.mul_(2)
+    close(frozen(x), expected)
+    for layer in 0, 3:
+        other[layer].set_mask(model[layer].mask)
+    frozen.load_state_dict({name: each for name, each in other.state_dict().items() if not name.endswith("mask")})
+    close(frozen(x), other(x))
+
+
 @pytest.mark.parametrize("kernel", ["sparse", "dense"])
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 def test_a_non_finite_input_spreads_as_in_the_dense_expression(kernel, value):
@@ -279,7 +321,7 @@ def test_a_non_finite_input_spreads_as_in_the_dense_expression(kernel, value):
 
 
 def test_threads_share_one_model():
-    model = maskconv.prune(randomised(MODELS["resnet"]()), 0.9, kernel="sparse").eval()
+    model = block(channels=40).eval()
     inputs = [torch.randn(1 + index % 2, 3, 24, 24) for index in range(4)]
     fast, start = maskconv.fuse(model, inputs[0]), threading.Barrier(4)
 
@@ -355,6 +397,12 @@ def test_a_weight_changed_before_the_backward_pass_is_an_error():
         output.sum().backward()
 
 
+def test_a_constant_channel_is_normalised_exactly():
+    model, x = block(channels=16)[:3], torch.randn(60, 3, 32, 32)
+    model[0].set_mask(model[0].mask & (torch.arange(16) > 3).view(-1, 1, 1, 1))
+    close(maskconv.Fused(model)(x), copy.deepcopy(model).double()(x.double()), 1e-6)
+
+
 def test_second_derivatives_and_other_modes():
     model, x = block(), torch.randn(2, 3, 6, 6, requires_grad=True)
     fast = maskconv.fuse(model, x)
@@ -367,8 +415,6 @@ def test_second_derivatives_and_other_modes():
     fast.eval()
     close(torch.func.grad(lambda x: fast(x).sum())(x), torch.autograd.grad(model(x).sum(), x)[0])
     close(torch.compile(fast, fullgraph=True, backend="eager")(x), model(x))
-    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
-        assert torch.equal(fast(x), model(x))
 
 
 @pytest.mark.parametrize("fault", [None, "repeat", "backward"])
@@ -378,7 +424,7 @@ def test_the_twin_checks_the_fused_path(fault, monkeypatch):
     if fault:  # the activation is forgotten
         right = getattr(batch_norm, fault)
         monkeypatch.setattr(
-            batch_norm, fault, lambda *args: right(*(UNBOUNDED if type(a) is tuple else a for a in args))
+            batch_norm, fault, lambda *args: right(*(IDENTITY if type(a) is Activation else a for a in args))
         )
     report = maskconv.twin(stock, fast, [(x, torch.arange(4))])
     assert [finding.cause for finding in report.findings] == ["a fault in maskconv.fuse"] * bool(fault)

@@ -202,13 +202,13 @@ def test_higher_forward_and_batched_derivatives(layer):
         pytest.param("cuda", torch.float16, marks=pytest.mark.cuda),
     ],
 )
-def test_under_autocast_compact_runs_and_sparse_gives_way(layer, device, dtype):
+def test_under_autocast_each_kernel_runs_where_it_can(layer, device, dtype):
     layer, x = layer.to(device), torch.randn(2, 6, 5, 5, device=device, requires_grad=True)
     actual, expected = (
         results(torch.autocast(device, dtype)(conv)(x), [x, *conv.parameters()]) for conv in (layer, dense_twin(layer))
     )
     torch.testing.assert_close(actual, expected, rtol=2e-2, atol=5e-2)
-    assert layer.kernel_name == {"compact": "compact", "sparse": "dense"}[layer.kernel]
+    assert layer.kernel_name == (layer.kernel if device == "cpu" or layer.kernel == "compact" else "dense")
 
 
 @pytest.mark.cuda

@@ -59,8 +59,10 @@ def test_every_private_attribute_in_use_is_looked_for():
     nodes = ast.walk(ast.parse(Path(private.__file__).read_bytes()))
     read = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load))
     used = {node.attr for node in read if node.attr.startswith("_")}
-    names = *NAMES, *private._FOR_PACKING, private._FOR_PRECISION
-    assert used - {"__file__"} == {part for name in names for part in name.split(".") if part.startswith("_")}
+    names = *NAMES, *private._FOR_PACKING, private._FOR_PRECISION, private._FOR_MATRIX_UNITS
+    assert used - {"__file__", "__code__"} == {
+        part for name in names for part in name.split(".") if part.startswith("_")
+    }
 
 
 @pytest.mark.parametrize("name", private._FOR_PACKING)

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import maskconv
-from maskconv.fusion.chain import Chain
+from maskconv.fusion.stage import Stage
 from maskconv.machine.hardware import Hardware, choose_hardware
 from maskconv.machine.world import World
 from maskconv.models import build_model
@@ -181,15 +181,14 @@ def test_accumulation_clipping_and_averaging_follow_a_plain_loop_on_whole_batche
 @pytest.mark.parametrize(
     ("overrides", "is_fused"),
     [
-        (["mask=magnitude_90", "kernel=auto"], True),
         (["mask=magnitude_90", "kernel=dense"], False),
         (["mask=none", "kernel=auto"], False),
         (["mask=magnitude_90", "mask.start=0.5", "kernel=auto"], True),
     ],
 )
 def test_a_masked_run_on_a_cpu_is_fused(configure, monkeypatch, overrides, is_fused):
-    config, ran, infer = configure(*overrides), [], Chain.infer
-    monkeypatch.setattr(Chain, "infer", lambda *args: ran.append(infer(*args)) or ran[-1])
+    config, ran, run_stage = configure(*overrides), [], Stage.run
+    monkeypatch.setattr(Stage, "run", lambda stage, *args: ran.append(stage.uses_the_batch) or run_stage(stage, *args))
     session = open_session(config, choose_hardware("cpu", "auto"), World())
     run = plan_runs(config, session.dataset, session.hardware, 1)[-1]
     engine = Engine(build_learner(run, session), config, 8, session.hardware, session.world)

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import struct
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,11 +18,12 @@ import torch
 from numba.core.caching import FunctionCache
 from torch import Tensor
 
+from maskconv.kernels.activation import IDENTITY, Activation
 from maskconv.kernels.cpu.machine import LANES
-from maskconv.kernels.interface import UNBOUNDED, Bounds
 from maskconv.utils.private import EXTENSION_FILE
 
 Field = Tensor | np.ndarray | int | None
+Launch = Callable[..., Sequence[int]]
 
 _COUNTERS = 4
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -33,9 +35,9 @@ helper: Callable[[Any], Any] = numba.njit(error_model="numpy", forceinline=True,
 class Routine:
     """A function of one record, `job`, that every thread runs at once.
 
-    The record has an integer for each name in `fields`. `job.zero` has the type to compute in, and so have `job.low`
-    and `job.high`, the bounds of an activation, which are NaN for none. Threads share out the work by drawing numbers
-    from `job.counters`, the address of a few integers that start at zero.
+    The record has an integer for each name in `fields`, the parts of an `Activation`, and a norm's `epsilon`.
+    `job.zero` has the type to compute in, and `job.stored` that of the tensors. Threads share out the work by drawing
+    numbers from `job.counters`, the address of a few integers that start at zero.
     """
 
     def __init__(self, function: Callable[[Any], None], fields: str) -> None:
@@ -45,19 +47,29 @@ class Routine:
         self._version = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
         self._compiled: dict[torch.dtype, tuple[Any, np.dtype]] = {}
 
-    def __call__(self, dtype: torch.dtype, threads: int, bounds: Bounds = UNBOUNDED, **fields: Field) -> Sequence[int]:
+    def __call__(
+        self, dtype: torch.dtype, threads: int, activation: Activation = IDENTITY, epsilon: float = 0, **fields: Field
+    ) -> Sequence[int]:
         """Run to the end, and return the counters. Arrays are passed by address, and fields left out are 0."""
-        return self.bind(dtype, threads, bounds, fields)()
+        return self.bind(dtype, threads, activation, epsilon, fields)()
 
     def bind(
-        self, dtype: torch.dtype, threads: int, bounds: Bounds, fields: dict[str, Field], later: str = ""
-    ) -> Callable[..., Sequence[int]]:
+        self,
+        dtype: torch.dtype,
+        threads: int,
+        activation: Activation,
+        epsilon: float,
+        fields: dict[str, Field],
+        later: str = "",
+    ) -> Launch:
         """The routine with `fields` filled in once. Any thread may call it, with integers for the fields `later`."""
         if dtype not in self._compiled:
             self._compiled[dtype] = self._compile(dtype)
         compiled, record = self._compiled[dtype]
-        filled = np.array((0, *(_integer(fields.get(name)) for name in self._fields), 0, *bounds, 0), record)
-        template = array("q", filled.tobytes() + bytes(8 * _COUNTERS))
+        kind, low, high, precedes_sum = activation
+        integers = [0, *map(_integer, map(fields.get, self._fields)), kind, precedes_sum]
+        filled = struct.pack(f"{len(integers)}qd2{record['low'].char}", *integers, epsilon, low, high)
+        template = array("q", filled.ljust(record.itemsize + 8 * _COUNTERS, b"\0"))
         places = [1 + self._fields.index(name) for name in later.split()]
         function = _Function(compiled.address)
 
@@ -73,9 +85,10 @@ class Routine:
         return run
 
     def _compile(self, dtype: torch.dtype) -> tuple[Any, np.dtype]:
-        real = {torch.float32: np.float32, torch.float64: np.float64}[dtype]
-        integers = [(name, np.int64) for name in ("counters", *self._fields)]
-        reals = [(name, real) for name in ("zero", "low", "high")]
+        real = np.float64 if dtype == torch.float64 else np.float32
+        stored = {torch.float32: np.float32, torch.float64: np.float64, torch.bfloat16: np.int16}[dtype]
+        integers = [(name, np.int64) for name in ("counters", *self._fields, "activation", "precedes_sum")]
+        reals = [("epsilon", np.float64), ("low", real), ("high", real), ("zero", real), ("stored", stored)]
         # Numba's cache knows nothing of constants or of helpers in other files, so the signature names both.
         record = np.dtype([*integers, *reals, (f"lanes_{LANES}_{self._version}", np.int8)], align=True)
         compile = functools.partial(numba.cfunc, numba.void(numba.from_dtype(record)), error_model="numpy")
@@ -93,9 +106,9 @@ def routine(fields: str) -> Callable[[Callable[[Any], None]], Routine]:
 
 
 def _integer(value: Field) -> int:
-    if isinstance(value, Tensor):
-        return value.data_ptr()
-    return value.ctypes.data if isinstance(value, np.ndarray) else value or 0
+    if value is None or isinstance(value, int):
+        return value or 0
+    return value.ctypes.data if isinstance(value, np.ndarray) else value.data_ptr()
 
 
 def _run(function: Any, job: int, threads: int) -> None:

@@ -8,6 +8,10 @@ LANES = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4
 TILE = 8 * LANES
 """Pixels that are computed together. Eight registers keep two multiply-add units of latency four busy."""
 
+TWO_REGISTERS = 2 * LANES
+TILE_COSTS = {TILE: 1.0, TWO_REGISTERS: 0.45, LANES: 0.33}
+"""The time for each weight on a tile of so many pixels. Inference on a small map takes a narrow one."""
+
 STRIP = TILE // 2 if LANES == 8 else TILE
 """Pixels of a tile that the backward pass takes at once. It holds two rows of them, and AVX2 has 16 registers."""
 

@@ -1,7 +1,7 @@
 """The routines of batch normalisation in training mode.
 
-Both directions have one form. First, two sums over each channel: of `u = first - first_shift`, and of
-`u * (input - shift)`, where `first` is the input or the output's gradient. Then the result is
+Both directions have one form. First, two sums over each channel: of `first`, and of `first * (input - shift)`,
+where `first` is `input - shift` or the output's gradient. Then the result is
 `gain * first + slope * (input - shift) + offset`, with numbers for each channel that follow from the sums.
 
 With the channels last, the result also gets a residual and an activation, and the first pass of the gradient undoes
@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from maskconv.kernels.cpu.finishing import before_activation, finish
 from maskconv.kernels.cpu.launch import helper, routine
 from maskconv.kernels.cpu.machine import LANES
-from maskconv.kernels.cpu.panels import finish
 from maskconv.kernels.cpu.simd import (
     advance,
     fence,
@@ -27,11 +27,11 @@ from maskconv.kernels.cpu.simd import (
     store,
     take_number,
     total,
-    unclamped,
 )
 
-FIRST_SHIFT, SHIFT, GAIN, SLOPE, OFFSET, INVERSE_DEVIATION, SUM, PRODUCT_SUM = range(8)  # the rows of `table`
-_FIELDS = "first input target residual streamed backward table weight bias epsilon images channels pixels"
+SHIFT, GAIN, SLOPE, OFFSET, INVERSE_DEVIATION, SUM, PRODUCT_SUM = range(ROWS := 7)  # of `table`
+NEXT_SHARE, FINISHED_SHARES, WAS_FAR = range(3)  # the counters; the last is set if the shift was far from the mean
+_FIELDS = "first input target residual streamed backward table weight bias images channels pixels"
 _AHEAD = 1024  # floats; the hardware's own prefetching stops at the end of each page
 _FLUSH = 128  # pixels after which sums move to double precision
 
@@ -55,7 +55,9 @@ def _finish(job: Any, channel: int, summed: float, products: float) -> None:
     else:
         variance = products / count - (summed / count) ** 2
         variance = 0.0 if variance < 0 else variance
-        inverse = 1 / math.sqrt(variance + pointer(job.epsilon, np.float64)[0])
+        inverse = 1 / math.sqrt(variance + job.epsilon)
+        if abs(summed / count) * inverse > 4:
+            pointer(job.counters, np.int64)[WAS_FAR] = 1
         _row(job, SHIFT)[channel] += summed / count
         _row(job, SLOPE)[channel] = weight * inverse
         _row(job, OFFSET)[channel] = pointer(job.bias, job.zero)[channel] if job.bias else 0.0
@@ -64,14 +66,13 @@ def _finish(job: Any, channel: int, summed: float, products: float) -> None:
 
 @helper
 def _write(job: Any, at: int, gain: Any, slope: Any, shift: Any, offset: Any) -> None:
-    first, input = advance(pointer(job.first, job.zero), at), advance(pointer(job.input, job.zero), at)
+    first, input = advance(pointer(job.first, job.stored), at), advance(pointer(job.input, job.stored), at)
     prefetch(advance(input, _AHEAD))
     value = slope * (load(input, gain) - shift) + offset
     if job.backward:
         prefetch(advance(first, _AHEAD))
         value = value + gain * load(first, gain)
-    target, residual = pointer(job.target, job.zero), pointer(job.residual, job.zero)
-    finish(value, target, residual, at, job.residual != 0, job.low, job.high, job.streamed)
+    finish(job, value, at)
 
 
 @helper
@@ -88,18 +89,20 @@ def _write_across(job: Any, at: int, channel: int, like: Any) -> None:
 
 @helper
 def _sum_across(job: Any, at: int, channel: int, recent: Any, like: Any) -> None:
-    first, input = advance(pointer(job.first, job.zero), at), advance(pointer(job.input, job.zero), at)
+    first, input = advance(pointer(job.first, job.stored), at), advance(pointer(job.input, job.stored), at)
     prefetch(advance(first, _AHEAD))
     prefetch(advance(input, _AHEAD))
     value, other = load(first, like), load(input, like) - _across(job, SHIFT, channel, like)
     if job.gated:
         if job.output:
-            output = load(advance(pointer(job.output, job.zero), at), like)
+            met = load(advance(pointer(job.output, job.stored), at), like)
         else:  # the table is still that of the forward pass
-            output = _across(job, SLOPE, channel, like) * other + _across(job, OFFSET, channel, like)
-        value = unclamped(value, output, splat(job.low, like), splat(job.high, like))
-        store(advance(pointer(job.gated, job.zero), at), value)
-    value = value - _across(job, FIRST_SHIFT, channel, like)
+            met = _across(job, SLOPE, channel, like) * other + _across(job, OFFSET, channel, like)
+            if job.residual:
+                met = met + load(advance(pointer(job.residual, job.stored), at), like)
+        value = before_activation(job, value, met)
+        store(advance(pointer(job.gated, job.stored), at), value)
+    value = value if job.backward else other
     some, products = advance(recent, channel), advance(recent, job.channels + channel)
     store(some, load(some, like) + value)
     store(products, load(products, like) + value * other)
@@ -109,7 +112,7 @@ def _sum_across(job: Any, at: int, channel: int, recent: Any, like: Any) -> None
 def planar(job: Any) -> None:
     """All of it for (image, channel, pixel), a few channels at a time, so that the second reading is from cache."""
     job = local(job)
-    first, input = pointer(job.first, job.zero), pointer(job.input, job.zero)
+    first, input = pointer(job.first, job.stored), pointer(job.input, job.stored)
     sums, pixels, whole = pointer(job.sums, np.float64), job.pixels, job.pixels // LANES * LANES
     while True:
         start = take_number(pointer(job.counters, np.int64)) * job.together
@@ -119,7 +122,8 @@ def planar(job: Any) -> None:
         for image in range(job.images):
             for channel in channels:
                 plane = (image * job.channels + channel) * pixels
-                first_shift, shift = _row(job, FIRST_SHIFT)[channel], _row(job, SHIFT)[channel]
+                shift = _row(job, SHIFT)[channel]
+                first_shift = job.zero if job.backward else shift
                 summed, products = 0.0, 0.0
                 for stretch in range(plane, plane + whole, 64 * LANES):
                     some, some_products = splat(job.zero, LANES), splat(job.zero, LANES)
@@ -129,8 +133,8 @@ def planar(job: Any) -> None:
                         some_products = some_products + value * (load(advance(input, at), LANES) - splat(shift, LANES))
                     summed, products = summed + total(some), products + total(some_products)
                 for at in range(plane + whole, plane + pixels):
-                    summed += first[at] - first_shift
-                    products += (first[at] - first_shift) * (input[at] - shift)
+                    single = total(load(advance(first, at), 1)) - first_shift
+                    summed, products = summed + single, products + single * (total(load(advance(input, at), 1)) - shift)
                 sums[2 * channel] += summed
                 sums[2 * channel + 1] += products
         for channel in channels:
@@ -151,7 +155,8 @@ def planar(job: Any) -> None:
 def sum_interleaved(job: Any) -> None:
     """The sums for (image, pixel, channel). The thread that ends last fills in the table.
 
-    `gated` gets the gradient from before the activation, whose result is `output` or is computed again.
+    `gated` gets the gradient from before the activation. That follows from a clamp's `output`, or else the
+    activation's input is computed again.
     """
     job = local(job)
     counters, register, single = pointer(job.counters, np.int64), splat(job.zero, LANES), splat(job.zero, 1)
@@ -173,7 +178,7 @@ def sum_interleaved(job: Any) -> None:
                 sums[at] += recent[at]
                 recent[at] = 0
         fence()
-        if take_number(advance(counters, 1)) == job.shares - 1:
+        if take_number(advance(counters, FINISHED_SHARES)) == job.shares - 1:
             fence()
             sums = pointer(job.sums, np.float64)
             for other_share in range(1, job.shares):

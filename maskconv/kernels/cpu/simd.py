@@ -1,5 +1,9 @@
-"""Pointers and explicit vectors for Numba. LLVM maps them to AVX-512, AVX2 or NEON registers."""
+"""Pointers and explicit vectors for Numba. LLVM maps them to AVX-512, AVX2 or NEON registers.
 
+Numba has no bfloat16, so int16 stands for it in memory. Loads widen it to float32, and stores round to it.
+"""
+
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +15,7 @@ from numba.extending import intrinsic, models, overload, register_model
 
 from maskconv.kernels.cpu.machine import LANES
 
+_INT16 = ir.IntType(16)
 _INT32 = ir.IntType(32)
 _INT64 = ir.IntType(64)
 
@@ -57,14 +62,31 @@ def _vector_pointer(builder: Any, start: Any, width: int) -> Any:
     return builder.bitcast(start, ir.VectorType(start.type.pointee, width).as_pointer())
 
 
+def _constant(like: Any, value: float) -> Any:
+    return ir.Constant(like.type, [value] * like.type.count)
+
+
 def _load(builder: Any, start: Any, width: int) -> Any:
-    return builder.load(_vector_pointer(builder, start, width), align=4)
+    if start.type.pointee != _INT16:
+        return builder.load(_vector_pointer(builder, start, width), align=4)
+    bits = builder.zext(builder.load(_vector_pointer(builder, start, width), align=2), ir.VectorType(_INT32, width))
+    return builder.bitcast(builder.shl(bits, _constant(bits, 16)), ir.VectorType(ir.FloatType(), width))
+
+
+def _to_bfloat16(builder: Any, value: Any) -> Any:
+    """To the nearest, and at a tie to the even one."""
+    bits = builder.bitcast(value, ir.VectorType(_INT32, value.type.count))
+    is_odd = builder.and_(builder.lshr(bits, _constant(bits, 16)), _constant(bits, 1))
+    rounded = builder.lshr(builder.add(builder.add(bits, _constant(bits, 0x7FFF)), is_odd), _constant(bits, 16))
+    rounded = builder.select(builder.fcmp_unordered("uno", value, value), _constant(bits, 0x7FC0), rounded)
+    return builder.trunc(rounded, ir.VectorType(_INT16, value.type.count))
 
 
 def _store(builder: Any, start: Any, value: Any, streamed: bool = False) -> None:
-    instruction = builder.store(value, _vector_pointer(builder, start, value.type.count), align=4)
+    value, size = (_to_bfloat16(builder, value), 2) if start.type.pointee == _INT16 else (value, 4)
+    instruction = builder.store(value, _vector_pointer(builder, start, value.type.count), align=size)
     if streamed and value.type.count >= LANES:
-        instruction.align = 4 * LANES
+        instruction.align = size * LANES
         instruction.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
 
 
@@ -137,7 +159,7 @@ def _width(width: Any) -> int:
     return width.width if isinstance(width, Vector) else width.literal_value
 
 
-@_operation(lambda start, width: Vector(start.dtype, _width(width)))
+@_operation(lambda start, width: Vector(types.float32 if start.dtype == types.int16 else start.dtype, _width(width)))
 def load(builder: Any, result: Any, start: Any, width: Any) -> Any:
     return _load(builder, start, result.count)
 
@@ -155,29 +177,67 @@ def stream(builder: Any, result: Any, start: Any, value: Any) -> None:
 
 @_operation(lambda value, width: Vector(value, _width(width)))
 def splat(builder: Any, result: Any, value: Any, width: Any) -> Any:
+    return _splat(builder, result, value)
+
+
+def _splat(builder: Any, result: Any, value: Any) -> Any:
     single = builder.insert_element(ir.Constant(result, None), value, _INT32(0))
     return _shuffle(builder, single, single, [0] * result.count)
 
 
 def _define_operator(function: Any, instruction: str) -> None:
+    """For two vectors, or for a vector and then a Python float."""
+
     @_operation(lambda left, right: left)
     def arithmetic(builder: Any, result: Any, left: Any, right: Any) -> Any:
+        if right.type != result:
+            right = _splat(builder, result, builder.fptrunc(right, result.element))
         # Products may fuse with sums, but nothing is reordered, and inf and NaN keep their meaning.
         return getattr(builder, instruction)(left, right, flags=["contract"])
 
     @overload(function, strict=False)
     def on_vectors(left: Any, right: Any) -> Any:
-        return (lambda left, right: arithmetic(left, right)) if isinstance(left, Vector) and left == right else None
+        return (lambda left, right: arithmetic(left, right)) if isinstance(left, Vector) else None
 
 
 _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+@_operation(lambda value, positive, otherwise: value)
+def if_positive(builder: Any, result: Any, value: Any, positive: Any, otherwise: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", value, _constant(value, 0.0)), positive, otherwise)
+
+
+@_operation(lambda value: value)
+def exp(builder: Any, result: Any, value: Any) -> Any:
+    """In single precision, of a value that is first held within ±80, so that nothing overflows or is subnormal."""
+
+    def multiply_add(left: Any, right: Any, addend: Any) -> Any:
+        return builder.fadd(builder.fmul(left, right, flags=["contract"]), addend, flags=["contract"])
+
+    x = builder.fptrunc(value, ir.VectorType(ir.FloatType(), result.count))
+    x = _clamp(builder, x, _constant(x, -80.0), _constant(x, 80.0))
+    # Adding this rounds to a whole number, and leaves the exponent of that power of two in the lowest bits.
+    rounder = _constant(x, 1.5 * 2**23 + 127)
+    rounded = multiply_add(x, _constant(x, 1 / math.log(2)), rounder)
+    rest = multiply_add(builder.fsub(rounded, rounder), _constant(x, -math.log(2)), x)
+    series = _constant(x, 1 / math.factorial(6))
+    for power in reversed(range(6)):
+        series = multiply_add(series, rest, _constant(x, 1 / math.factorial(power)))
+    bits = builder.bitcast(rounded, ir.VectorType(_INT32, result.count))
+    return builder.fpext(builder.fmul(series, builder.bitcast(builder.shl(bits, _constant(bits, 23)), x.type)), result)
 
 
 @_operation(lambda value, low, high: value)
 def clamp(builder: Any, result: Any, value: Any, low: Any, high: Any) -> Any:
     """A NaN stays one, and as a bound it is none."""
+    return _clamp(builder, value, low, high)
+
+
+def _clamp(builder: Any, value: Any, low: Any, high: Any) -> Any:
     value = builder.select(builder.fcmp_ordered(">", low, value), low, value)
     return builder.select(builder.fcmp_ordered("<", high, value), high, value)
 
@@ -222,6 +282,7 @@ def totals(builder: Any, result: Any, start: Any) -> Any:
 
 
 def _pixel_pointers(builder: Any, tensor: Any, offsets: Any, spare: Any) -> list[Any]:
+    spare = builder.bitcast(spare, tensor.type)
     loaded = (builder.load(builder.gep(offsets, [_INT64(index)])) for index in range(LANES))
     return [builder.select(builder.icmp_signed("<", at, _INT64(0)), spare, builder.gep(tensor, [at])) for at in loaded]
 

@@ -1,10 +1,10 @@
 """Tables that turn any convolution into products of a sparse matrix with small dense panels.
 
 A *pass* reads a source tensor and writes a target: the input and the output, or their gradients the other way round.
-The target's pixels are cut into *tiles* of `TILE`. A tile is made of *runs*: `run` neighbours along the last axis,
+The target's pixels are cut into *tiles* of `tile`. A tile is made of *runs*: `run` neighbours along the last axis,
 taken from anywhere in the batch. A *segment* is a set of taps that see the same source pixels, shifted along the run.
 For one tile, segment and range of source channels, those pixels are copied into a *panel*, a row for each channel, in
-which a tap's operand is `TILE` adjacent floats. The live weights that meet one panel are a *block*.
+which a tap's operand is `tile` adjacent floats. The live weights that meet one panel are a *block*.
 """
 
 import functools
@@ -34,7 +34,7 @@ class Segment(NamedTuple):
 class Tiles(NamedTuple):
     """Offsets of pixels in their tensors; -1 for padding and for the unused end of a tile."""
 
-    targets: np.ndarray  # (tile, TILE)
+    targets: np.ndarray  # (tile, pixel)
     sources: np.ndarray  # (tile, segment, pitch)
     active: np.ndarray  # (tile, segment): whether the segment meets anything but padding
     complete: bool  # whether the tiles cover the target, as a stride beyond the kernel leaves pixels out
@@ -60,6 +60,7 @@ class Pass:
     """Whether the stride applies to the target, as it does for an input gradient or a transposed convolution."""
     useful: tuple[tuple[bool, ...], ...]
     """The geometry's `useful_taps`."""
+    tile: int = TILE
 
     @functools.cached_property
     def segments(self) -> list[Segment]:
@@ -93,12 +94,13 @@ class Pass:
     def run(self) -> int:
         """Long runs copy less, short ones waste less at the end of a row."""
         width = math.ceil(self.target[-1] / self.steps[-1])
-        return min((1, 2, 4, 8), key=lambda run: math.ceil(width / run) * (run + self.overhang / 4))
+        runs = [run for run in (1, 2, 4, 8) if run * LANES <= self.tile]
+        return min(runs, key=lambda run: math.ceil(width / run) * (run + self.overhang / 4))
 
     @functools.cached_property
     def pitch(self) -> int:
         """The length of a panel's row."""
-        return (self.run + self.overhang) * (TILE // self.run)
+        return (self.run + self.overhang) * (self.tile // self.run)
 
     @functools.cached_property
     def panel_channels(self) -> int:
@@ -107,7 +109,7 @@ class Pass:
     @functools.cached_property
     def table_bytes(self) -> int:
         """About the size of `Tiles.sources`."""
-        tiles = max(self.target[0] * math.prod(self.target[2:]) // TILE, math.prod(self.steps))
+        tiles = max(self.target[0] * math.prod(self.target[2:]) // self.tile, math.prod(self.steps))
         return 8 * tiles * len(self.segments) * self.pitch
 
     @functools.cached_property
@@ -151,7 +153,7 @@ def _new_tiles(work: Pass, source_strides: Shape, target_strides: Shape) -> Tile
 
 def _phase_tiles(work: Pass, phase: Shape, source_strides: Shape, target_strides: Shape) -> tuple[np.ndarray, ...]:
     """The tiles of the target pixels that lie a whole number of steps from `phase`."""
-    runs = TILE // work.run
+    runs = work.tile // work.run
     steps = (*work.steps[:-1], work.steps[-1] * work.run)
     axes = [np.arange(work.target[0]), *map(np.arange, phase, work.target[2:], steps)]
     grid = np.stack(np.meshgrid(*axes, indexing="ij"))
@@ -202,7 +204,7 @@ def make_blocks(work: Pass, mask: np.ndarray, weight_strides: Shape, parts: int 
     row_count = weight_count = 0
     for group in range(0, groups, work.bundle):
         matrix = _block_diagonal(mask[group : group + work.bundle])
-        for top, bottom in _ranges(len(matrix), min(ACCUMULATORS // TILE, math.ceil(len(matrix) / parts))):
+        for top, bottom in _ranges(len(matrix), min(ACCUMULATORS // work.tile, math.ceil(len(matrix) / parts))):
             first_block = len(blocks)
             for left, right in _ranges(matrix.shape[1], work.panel_channels):
                 channels = np.arange(right - left)[:, None]
@@ -210,12 +212,12 @@ def make_blocks(work: Pass, mask: np.ndarray, weight_strides: Shape, parts: int 
                 for index, (taps, shifts) in enumerate(work.segments):
                     live = np.stack([piece[tap] for tap in taps], -1)
                     order, counts, columns = _sort_rows(live.reshape(bottom - top, -1))
-                    operand = channels * work.pitch + np.multiply(shifts, TILE // work.run)
+                    operand = channels * work.pitch + np.multiply(shifts, work.tile // work.run)
                     position = source_starts[group * sources + left + channels] + np.dot(taps, weight_strides[2:])
                     row_starts = target_starts[group * targets + top + order].astype(np.int32)
                     operands.append(operand.astype(np.uint16).take(columns))
                     positions.append(position.astype(np.int32).take(columns) + row_starts.repeat(counts))
-                    rows.append(np.stack([order * TILE, weight_count + counts.cumsum()], 1))
+                    rows.append(np.stack([order * work.tile, weight_count + counts.cumsum()], 1))
                     row_range = row_count, row_count + len(order)
                     blocks.append((index, group * sources + left, right - left, *row_range, weight_count))
                     row_count, weight_count = row_range[1], weight_count + len(columns)
