@@ -81,7 +81,7 @@ def sensitivity(
         method = Method(study.masked, 0, pattern=pattern, exclude=study.exclude)
         for name, problem in study.problems(method.layers, "Measuring layers"):
             reached = itertools.islice(
-                problem.path(study.selector(name, method.pattern), ramp), _ROUNDS - 1, None, _ROUNDS
+                problem.path(study.selector(name, method.pattern), ramp, relaxation=1), _ROUNDS - 1, None, _ROUNDS
             )
             errors[name] = {
                 level: study.error_with(name, problem, weight)

@@ -88,14 +88,16 @@ class Problem:
         cross.div_(count).baddbmm_(output_mean, mean, alpha=-1)
         return gram, cross, squares / count - dense_mean.square(), count
 
-    def path(self, select: Select, sparsities: Iterable[float]) -> Iterator[tuple[Tensor, Tensor]]:
+    def path(
+        self, select: Select, sparsities: Iterable[float], relaxation: float = _RELAXATION
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """The weights and their mask after one round at each of `sparsities`."""
         identity = torch.eye(self._hessian.shape[1], device=self._hessian.device)
         factor = torch.linalg.cholesky(identity.mul_(_PENALTY) + self._hessian)
         sparse, debt = self._start, torch.zeros_like(self._start)
         for sparsity in sparsities:
             best = _solve(torch.add(self._pull, sparse - debt, alpha=_PENALTY), factor)
-            wish = sparse.lerp(best, _RELAXATION).add_(debt)
+            wish = sparse.lerp(best, relaxation).add_(debt)
             mask = select(wish.square(), sparsity)
             sparse = wish * mask
             debt = wish.sub_(sparse)

@@ -238,3 +238,17 @@ def test_one_measurement_serves_several_goals_and_a_price_with_plateaus(monkeypa
     assert not maskconv.masked_layers(dense)
     alone = compressed(dense, batches, macs=0.5, pattern="channel")
     torch.testing.assert_close(models[1].state_dict(), alone.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_shrink_takes_every_channel_that_was_paid_for_and_passes_over_a_filter_that_training_killed():
+    def run(net, x):
+        x = net.stem(x)
+        return net.head(x + net.branch(x))
+
+    dense, x = Net(run, stem=stack(3, 64), branch=stack(64, 64, 64), head=stack(64, 4)), images(32)
+    dense.stem[0].weight.data[:3] = 0
+    dense.head[0].weight.data[:, :3] *= 10
+    small = maskconv.shrink(compressed(dense, x.split(16), macs=0.4, pattern="channel"), x[:1])
+    assert maskconv.summary(small, x).macs <= 0.6 * maskconv.summary(dense, x).macs
+    assert not small.stem[0].weight[:3].any()

@@ -73,11 +73,20 @@ def with_removals(model: Model, removals: Iterable[Removal]) -> Model:
 
 
 def dead_filters_left(model: nn.Module, graph: Graph) -> dict[str, str]:
-    """For each layer of the surveyed model that keeps a filter of zeros, the reason."""
+    """For each layer of the surveyed model that keeps a filter of zeros, the reason.
+
+    Weight decay leaves a few such filters on channels that live ones write too. Those are not worth a mention.
+    """
+    layers = {name: layer for name, layer in unwrap(model).named_modules() if isinstance(layer, WeightLayer)}
+    dead = {name: ~live_channels(layer, "out").cpu() for name, layer in layers.items()}
+    writers = graph.ids_of("writes")
+    in_use = graph.among(ids[~dead[name]] for name, ids in writers.items())
+    beside_live = {name: dead[name] & in_use[ids] for name, ids in writers.items()}
+    idle = sum(layers[name].weight.numel() * filters.float().mean() for name, filters in beside_live.items())
+    if idle < 0.01 * sum(layer.weight.numel() for layer in layers.values()):
+        dead |= {name: dead[name] & ~filters for name, filters in beside_live.items()}
     written, left = graph.ids_of("writes", "carries"), {}
-    for name, layer in unwrap(model).named_modules():
-        if isinstance(layer, WeightLayer) and (dead := ~live_channels(layer, "out").cpu()).any():
-            reasons = graph.reasons(written[name][dead]) if name in written else [UNTRACED]
-            if reasons:
-                left[name] = reasons[0]
+    for name, filters in dead.items():
+        if filters.any() and (reasons := graph.reasons(written[name][filters]) if name in written else [UNTRACED]):
+            left[name] = reasons[0]
     return left
