@@ -1,6 +1,8 @@
 """What all masked layers share: the mask and its life in checkpoints, copies and tied weights."""
 
 import dataclasses
+import functools
+import re
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 
 from maskconv.conv.capture import between_graphs
 from maskconv.conv.function import GradientRule, WeightTransform, effective_weight, rewrite_gradient
-from maskconv.conv.guard import guard, guarded_by
+from maskconv.conv.guard import guard, guarded_by, is_guarded
 from maskconv.conv.mask import as_mask
 from maskconv.conv.readers import own_use
 from maskconv.kernels import check_kernel, last_kernel
@@ -94,7 +96,7 @@ class MaskedLayer(nn.Module):
                 zero_in_place(weight.detach() if counts_as_write else weight.data, mask)
 
     def train(self, mode: bool = True) -> Any:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and is_guarded(self._parameters.get("weight"), self.mask):
             self._zero_pruned()  # after an initialiser or an average has written there
         return super().train(mode)
 
@@ -115,7 +117,18 @@ class MaskedLayer(nn.Module):
                 f"{self} does not compute with its weight alone, so a batch norm cannot be folded into it. Call "
                 "maskconv.restore(model) first. To give it a new weight for another reason, do so in training mode."
             )
+        if (
+            name == "mask"
+            and value is not None
+            and "weight" in self._parameters
+            and (value.dtype, value.shape) != (torch.bool, self.weight.shape)
+        ):
+            return self.set_mask(value)
         super().__setattr__(name, value)
+        if name == "mask":
+            self._enforce_mask()
+        elif name in ("gradient_rule", "weight_transform"):
+            vars(self)[name] = value  # or the class's None would hide one that is a module
 
     def _is_unfoldable(self) -> bool:
         return bool(self._computes_with())
@@ -153,18 +166,16 @@ class MaskedLayer(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
         if self.mask is not None:
-            self.mask = self.mask.bool()  # `Module.type` casts every buffer
+            mask = self.mask.bool()  # `Module.type` casts every buffer
+            for layer in self._tied or (self,):
+                layer._buffers["mask"] = mask
         guard(self)
         return self
 
     def _computes_with(self) -> list[str]:
         """The arguments of `convert` without which the weights would give other outputs."""
         functions = {"weight_transform": self.weight_transform, "conv": self.own_conv}
-        return [
-            f"{name}={each if dataclasses.is_dataclass(each) and not isinstance(each, type) else name_of(each)}"
-            for name, each in functions.items()
-            if each is not None
-        ]
+        return [f"{name}={_describe(each)}" for name, each in functions.items() if each is not None]
 
     def _marker_keys(self, prefix: str) -> list[str]:
         """Keys that a layer which computes otherwise does not expect, so that a strict load says what is missing."""
@@ -198,6 +209,13 @@ class MaskedLayer(nn.Module):
         self._enforce_mask()
         if key in missing_keys:
             missing_keys.remove(key)
+
+
+def _describe(function: Any) -> str:
+    """With its settings where it shows them, and the same in every process."""
+    if isinstance(function, functools.partial) or dataclasses.is_dataclass(type(function)):
+        return re.sub(r" at 0x\w+", "", repr(function))
+    return name_of(function)
 
 
 def masked_layers(model: nn.Module) -> dict[str, MaskedLayer]:

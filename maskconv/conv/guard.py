@@ -16,7 +16,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from maskconv.conv.mask import apply_mask
 from maskconv.kernels.dense import zero_in_place
 from maskconv.utils.calling import uncompiled
-from maskconv.utils.private import write_count
+from maskconv.utils.private import attach_hooks_again, write_count
 
 # By the id of the Parameter, which keeps its guard alive as one of its hooks.
 _guards: "WeakValueDictionary[int, _Guard]" = WeakValueDictionary()
@@ -35,6 +35,7 @@ class _Guard:
         self.layer, self.weight_id, self.mask_id = ref(layer), id(weight), id(layer.mask)
         trains = weight.requires_grad
         self.handle = weight.requires_grad_().register_hook(self)  # a frozen weight may be trained later
+        attach_hooks_again(weight)
         weight.requires_grad_(trains)
 
     def mask(self) -> Tensor | None:
@@ -75,6 +76,11 @@ def guarded_by(weight: Any) -> nn.Module | None:
     """The layer whose mask holds for this Parameter."""
     found = _guards.get(id(weight))
     return None if found is None or found.mask() is None else found.layer()
+
+
+def is_guarded(weight: Any, mask: Tensor | None) -> bool:
+    """False for a weight or a mask that `torch.func.functional_call` has lent to a layer."""
+    return (found := _guards.get(id(weight))) is not None and found.mask() is mask and found.mask_id == id(mask)
 
 
 def release(weight: Any) -> None:

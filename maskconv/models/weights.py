@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 _MASK_KEY = re.compile(r"(.*?\.)??(?:(\w+)_mask|parametrizations\.(\w+)\.\d+\.mask|mask)")
 # torchvision's auxiliary heads, which we do not build, and the counter of an averaged model.
 _NOT_THE_MODELS = re.compile(r"(aux1|aux2|AuxLogits)\..*|n_averaged")
+_NEEDS = re.compile(r"(.*\.)?needs (conv|weight_transform)=.*")
 
 
 def load_weights(model: nn.Module, name: str, weights: str) -> None:
@@ -23,6 +24,8 @@ def load_weights(model: nn.Module, name: str, weights: str) -> None:
     stored = _in_current_names(name, _out_of_wrapper(read_weights(name, weights), own, weights))
     stored = _with_masks_applied(stored, own, weights)
     stored = {key: value for key, value in stored.items() if key in own or not _NOT_THE_MODELS.fullmatch(key)}
+    # Training may start from any weights, and converts the model only afterwards.
+    stored = {key: value for key, value in stored.items() if not _NEEDS.fullmatch(key)}
 
     layers = [key for key, layer in model.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
     # Apart from the kernel size of the stem and the class count of the head, the shapes must agree.

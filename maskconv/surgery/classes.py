@@ -8,6 +8,7 @@ from torch import nn
 
 from maskconv import conv
 from maskconv.conv import MaskedLayer
+from maskconv.conv.guard import is_guarded
 from maskconv.conv.mask import apply_mask
 from maskconv.conv.own import OwnConvLayer
 from maskconv.utils.private import is_eager
@@ -58,18 +59,19 @@ def _under_the_mask(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(forward)
     def wrapper(self: MaskedLayer, *args: Any, **kwargs: Any) -> Any:
-        parameters: dict[str, Any] = self._parameters
-        weight = parameters.get("weight")
-        if weight is None or isinstance(weight, nn.Parameter):
-            if is_eager():
-                self._zero_pruned()
+        table: dict[str, Any] = self._parameters if "weight" in self._parameters else vars(self)
+        weight, mask = table.get("weight"), self.mask
+        if weight is None or mask is None or (isinstance(weight, nn.Parameter) and not is_eager()):
             return forward(self, *args, **kwargs)
-        # `torch.func.functional_call` has put a tensor there, which is the caller's and has no guard.
-        parameters["weight"] = apply_mask(weight, self.mask)
+        if isinstance(weight, nn.Parameter) and (weight.is_inference() or is_guarded(weight, mask)):
+            self._zero_pruned()
+            return forward(self, *args, **kwargs)
+        # A hook or `torch.func.functional_call` has put this tensor or this mask here, and it is not ours to change.
+        table["weight"] = apply_mask(weight, mask)
         try:
             return forward(self, *args, **kwargs)
         finally:
-            parameters["weight"] = weight
+            table["weight"] = weight
 
     return wrapper
 

@@ -180,6 +180,17 @@ def example_of(node: torch.fx.Node) -> Any:
     return value if type(value) is FakeTensor and value.layout == torch.strided else None
 
 
+def called_while_compiling(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the seconds that it takes to import the compiler."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def attach_hooks_again(tensor: Tensor) -> None:
+    """`torch.utils.swap_tensors` leaves a tensor its table of hooks, but cuts that table off from autograd."""
+    tensor._backward_hooks = tensor._backward_hooks
+
+
 def compiler_failure() -> type[Exception]:
     """The base of `torch.compile`'s errors, which takes seconds to import."""
     from torch._dynamo.exc import ShortenTraceback

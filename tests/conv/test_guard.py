@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import signal
 import threading
 
 import pytest
@@ -14,6 +15,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torchvision.models.resnet import BasicBlock
 from torchvision.models.swin_transformer import SwinTransformer
 
 import maskconv
@@ -228,6 +230,46 @@ def test_a_transform_or_rule_that_a_parent_would_miss_is_refused_by_name(options
 
 
 @pytest.mark.parametrize("options", CUSTOM)
+def test_a_compiled_parent_is_refused_too_and_a_sound_one_stays_one_graph(options):
+    with pytest.raises(RuntimeError, match="weight of 'conv'"):  # the compiler wraps the error
+        torch.compile(maskconv.convert(Autoencoder(), **options), backend="eager")(torch.randn(IMAGES))
+    model, x = maskconv.convert(BasicBlock(3, 3), **options), torch.randn(IMAGES)
+    expected = copy.deepcopy(model)
+    assert_close(torch.compile(model, backend="aot_eager", fullgraph=True)(x=x), expected(x))
+    assert_close(model.state_dict(), expected.state_dict())
+
+
+def test_the_watch_ends_in_every_thread_and_after_an_interrupt():
+    class Pausing(Autoencoder):
+        def forward(self, x, meanwhile):
+            meanwhile()
+            return self.conv(x)
+
+    def in_another_thread():
+        thread = threading.Thread(target=model, args=(x, int))
+        thread.start()
+        thread.join()
+
+    def interrupt():
+        x.clone().apply_(lambda _: signal.default_int_handler(signal.SIGINT, None))
+
+    model, x = maskconv.convert(Pausing(), **CUSTOM[0]), torch.randn(IMAGES)
+    with pytest.raises(KeyboardInterrupt):
+        model(x, interrupt)
+    F.conv2d(x, model.conv.weight)
+    with pytest.raises(ValueError, match="'conv'"):
+        maskconv.convert(Autoencoder(), **CUSTOM[0])(x)
+    model(x, in_another_thread)
+    assert not torch.overrides.has_torch_function((x,))
+    assert not model._forward_hooks
+
+
+def test_a_module_may_be_the_transform():
+    layer, x = maskconv.convert(nn.Conv2d(3, 4, 3), weight_transform=nn.Tanh()), torch.randn(IMAGES)
+    assert_close(layer(x), F.conv2d(x, layer.weight.tanh(), layer.bias))
+
+
+@pytest.mark.parametrize("options", CUSTOM)
 def test_torchs_attention_is_refused_before_it_runs(options):
     with pytest.raises(ValueError, match=r"'self_attn.out_proj'.* is read by its parent"):
         maskconv.convert(MODELS["attention"][0](), linear=True, **options)
@@ -341,6 +383,19 @@ def masked_while_frozen(model):
     return model.requires_grad_()
 
 
+def with_assigned_mask(model):
+    model.conv.mask = torch.rand_like(model.conv.weight) < 0.5
+    return model
+
+
+def swapped(model):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        return loaded(model).float()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
 def built_on_meta(model):
     with torch.device("meta"):
         empty = maskconv.convert(Autoencoder())
@@ -349,7 +404,7 @@ def built_on_meta(model):
 
 
 CHANGES = [copy.deepcopy, saved_and_loaded, loaded, with_new_weight, initialised, masked_while_frozen, built_on_meta]
-CHANGES += [nn.Module.double, nn.Module.eval, lambda model: loaded(model, assign=True)]
+CHANGES += [with_assigned_mask, swapped, nn.Module.double, nn.Module.eval, lambda model: loaded(model, assign=True)]
 
 
 @given(st.lists(st.sampled_from(CHANGES), max_size=4))
@@ -391,6 +446,10 @@ def test_a_subclass_obeys_the_mask_whatever_is_stored_and_under_torch_func():
     assert_close(layer(x), F.conv2d(x, weight * layer.mask))
     gradient = torch.func.grad(lambda given: torch.func.functional_call(layer, {"weight": given}, x).sum())(weight)
     assert torch.equal(gradient != 0, layer.mask)
+    lent, own = nn.Parameter(weight.clone()), layer.weight.detach().clone()
+    assert_close(torch.func.functional_call(layer, {"weight": lent}, x), layer(x))
+    assert not torch.func.functional_call(layer, {"mask": ~layer.mask}, x).any()
+    assert_close((lent, layer.weight), (weight, own))
 
 
 def test_a_parametrization_is_still_used():

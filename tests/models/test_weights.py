@@ -185,3 +185,11 @@ def test_a_cached_repository_without_safetensors_loads_offline(state, tmp_path, 
 def test_a_checkpoint_may_hold_its_scripts_arguments(state, path):
     torch.save({"state_dict": state, "args": argparse.Namespace(lr=0.1)}, path)
     assert_close(build_model("resnet20", 10, weights=path).state_dict(), state)
+
+
+def test_training_can_start_from_the_state_of_a_transformed_model(tmp_path):
+    model = maskconv.convert(build_model("resnet20", 10), weight_transform=maskconv.BinaryConnect())
+    torch.save(model.state_dict(), tmp_path / "binary.pt")
+    assert torch.equal(
+        build_model("resnet20", 10, weights=str(tmp_path / "binary.pt")).conv1.weight, model.conv1.weight
+    )
