@@ -3,6 +3,7 @@
 import difflib
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,8 +34,9 @@ _STEM_POOLS = {
     "regnet": None,
     "vgg": None,
 }
+TRANSFORM_THEIR_INPUT = ("googlenet", "inception_v3")
 # These would otherwise return auxiliary outputs in training.
-_OPTIONS = {name: {"aux_logits": False, "init_weights": True} for name in ("googlenet", "inception_v3")}
+_OPTIONS = {name: {"aux_logits": False, "init_weights": True} for name in TRANSFORM_THEIR_INPUT}
 
 
 def check_model(name: str, stem: str, arguments: Mapping[str, Any] | None = None) -> None:
@@ -66,15 +68,19 @@ def build_model(
     *,
     run_code: bool = False,
     side: int | None = None,
+    transform_input: bool = True,
 ) -> nn.Module:
     """A stock classifier on the CPU, initialised from torch's global generator and then from `weights`.
 
     A name such as `mynet:MyNet` needs `run_code`, so that one from a stored file runs nothing by itself. Lazy layers
-    get their shapes from images of `side` pixels.
+    get their shapes from images of `side` pixels. With published weights, GoogLeNet and Inception rescale their input
+    as in torchvision; `transform_input=False` leaves that to the normalisation of `own_statistics`.
     """
     if is_own(name) and not run_code:
         raise UserError(f"This model is built by running {name}, which is not done unasked.")
     check_model(name, stem, arguments)
+    if transform_input and name in TRANSFORM_THEIR_INPUT and weights and not Path(weights).expanduser().exists():
+        arguments = {"transform_input": True, **(arguments or {})}
     try:
         model = _construct(name, classes, stem, arguments or {})
     except (TypeError, ValueError) as error:

@@ -31,7 +31,7 @@ def resolve_weights(name: str, weights: str) -> str:
 
 def read_weights(name: str, weights: str) -> dict[str, Tensor]:
     """The state dict that `weights` names, without the prefixes of DistributedDataParallel and `torch.compile`."""
-    path = _locate(name, weights)
+    path = locate(name, weights)
     try:
         contents = innermost(read_tensor_file(path), MODEL_KEYS, str(path))
     except (OSError, ValueError) as error:
@@ -49,7 +49,8 @@ def read_weights(name: str, weights: str) -> dict[str, Tensor]:
     return tensors
 
 
-def _locate(name: str, weights: str) -> Path:
+def locate(name: str, weights: str) -> Path:
+    """The file that `weights` names for the model `name`, downloaded if need be."""
     path = Path(weights).expanduser()
     if path.is_file():
         return path
@@ -60,13 +61,13 @@ def _locate(name: str, weights: str) -> Path:
         return files[0]
     if path.suffix.lower() not in FILE_SUFFIXES:
         if re.fullmatch(r"[\w.]+", weights):
-            return _from_torchvision(name, weights)
+            return _download(torchvision_weights(name, weights).url)
         if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", weights):
             return _from_hub(weights)
     raise UserError(f"model.weights is {path.absolute()}, which does not exist. Check the path.")
 
 
-def _from_torchvision(name: str, weights: str) -> Path:
+def torchvision_weights(name: str, weights: str) -> models.WeightsEnum:
     known = {}
     if name in models.list_models(models):
         family = models.get_model_weights(name)
@@ -77,7 +78,10 @@ def _from_torchvision(name: str, weights: str) -> Path:
             f"torchvision has no weights {weights!r} for {name} (it has {', '.join(known) or 'none'}). "
             "model.weights also takes a .pth or .safetensors file, or a Hugging Face repository (owner/name)."
         )
-    url = known[weights.upper()].url
+    return known[weights.upper()]
+
+
+def _download(url: str) -> Path:
     path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
     checksum = torch.hub.HASH_REGEX.search(path.name)
     with sole_writer(path):

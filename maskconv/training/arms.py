@@ -60,7 +60,16 @@ def starting_model(run: Run, session: Session) -> nn.Module:
     torch.manual_seed(run.seed)
     config, hardware = run.config.model, session.hardware
     classes, side = len(session.dataset.classes), session.batches.preprocessing.input_size[1]
-    model = build_model(config.name, classes, config.stem, config.weights, config.arguments, run_code=True, side=side)
+    model = build_model(
+        config.name,
+        classes,
+        config.stem,
+        config.weights,
+        config.arguments,
+        run_code=True,
+        side=side,
+        transform_input=False,
+    )
     scale_residual_branches(model, config)
     _check_fit(model, run.config, classes, side)
     return model.to(hardware.device, memory_format=hardware.memory_format)  # type: ignore[call-overload]

@@ -19,6 +19,7 @@ from maskconv.data import Dataset, load_data
 from maskconv.data.load import Statistics
 from maskconv.machine.hardware import Hardware, choose_hardware
 from maskconv.machine.world import World, local_rank
+from maskconv.models.pretrained import own_statistics
 from maskconv.runs.checkpoints import CHECKPOINT_FILE, has_checkpoint
 from maskconv.runs.identity import CONFIG_FILE, Run, plan_runs
 from maskconv.runs.results import RESULT_FILE
@@ -93,8 +94,12 @@ def _begun(runs: list[Run], usual_precision: str) -> tuple[int, int, bool]:
 
 
 def _readings(config: Config, world: World) -> Iterator[Dataset]:
-    """The data, and the same images in memory under each other normalisation that a stored run has for them."""
-    yield (dataset := load_data(config))
+    """The data as `model.weights` expect it, and then under each other normalisation that a stored run may have."""
+    dataset, model = load_data(config), config.model
+    expected = own_statistics(model.name, model.weights, model.arguments) if model.weights else None
+    if expected and dataset.is_pixels and expected != (dataset.mean, dataset.std):
+        yield replace(dataset.refined(repr(expected).encode()), mean=expected[0], std=expected[1])
+    yield dataset
     if config.data.name == "folder":
         in_memory = replace(config, data=replace(config.data, stream=False))
         for statistics in world.from_leader(lambda: _stored_statistics(config, dataset)):
