@@ -1,4 +1,4 @@
-"""Build the environment if need be, then run the demo, the tests or the linters in it. Needs only Python."""
+"""Build the environment if need be, then run a command, the demo, the tests or the linters in it. Needs only Python."""
 
 import argparse
 import hashlib
@@ -17,6 +17,7 @@ FULL = ".[dev]"  # serves every task
 TASKS = {
     "demo": [["train.py", "experiment=demo"]],
     "train": [["train.py"]],
+    "optimize": [["-m", "maskconv", "optimize"]],
     "test": [["-m", "pytest", "-q", "-n", "2", "--dist", "worksteal"]],
     "lint": [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
 }
@@ -50,7 +51,7 @@ def run(arguments: list[str], variables: dict[str, str] | None) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=TASKS)
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to train.py, pytest or mypy")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the command, pytest or mypy")
     options = parser.parse_args()
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit(f"maskconv needs Python 3.10 or later, and this is {sys.version.split()[0]}.")

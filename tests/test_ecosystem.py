@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import timm
 import torch
 import torch.fx
 import torch.nn.functional as F
@@ -240,7 +241,6 @@ def test_safetensors(pair, input, tmp_path):
     ],
 )
 def test_timm(name, subclass):
-    timm = pytest.importorskip("timm")
     stock = timm.create_model(name, num_classes=3).double()
     for parameter in stock.parameters():
         parameter.detach().add_(0.1 * torch.randn_like(parameter))  # Residual branches start switched off.
@@ -363,30 +363,3 @@ def test_prepare_qat_points_to_restore_for_a_transform():
     model.qconfig = quantization.get_default_qat_qconfig()
     with pytest.raises(ValueError, match="restore"):
         quantization.prepare_qat(model)
-
-
-@quietly
-def test_pruning_then_an_int8_onnx_file(tmp_path):
-    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
-    from onnxruntime.quantization import quantize_static
-
-    class Calibration:
-        def __init__(self, images):
-            self.batches = ({"images": image[None].numpy()} for image in images)
-
-        def get_next(self):
-            return next(self.batches, None)
-
-    model = nn.Sequential(nn.Conv2d(2, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 3))
-    model, stock = prune_beside_stock(model.eval())
-    masks, images = maskconv.get_masks(model), torch.randn(16, 2, 6, 6)
-    torch.onnx.export(maskconv.restore(model), (images[:1],), tmp_path / "float.onnx", input_names=["images"])
-    quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", Calibration(images), per_channel=True)
-
-    tensors = map(onnx.numpy_helper.to_array, onnx.load(tmp_path / "int8.onnx").graph.initializer)
-    weights = {tensor.shape: torch.tensor(tensor) for tensor in tensors if tensor.ndim == 4}
-    for mask in masks.values():
-        assert weights[mask.shape].dtype == torch.int8
-        assert torch.equal(weights[mask.shape] != 0, mask)
-    (output,) = runtime.InferenceSession(tmp_path / "int8.onnx").run(None, {"images": images[:1].numpy()})
-    assert_close(torch.tensor(output), stock(images[:1]), atol=0.05 * stock(images).abs().max().item(), rtol=0)

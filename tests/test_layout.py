@@ -8,7 +8,8 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "maskconv"
 LIBRARY = ["utils", "kernels", "conv", "masks", "surgery", "compression", "deploy", "fusion", "checks"]
-APPLICATION = ["config", "machine", "data", "models", "runs", "training", "comparison", "export", "evaluation", "cli"]
+APPLICATION = ["config", "machine", "data", "models", "runs", "training", "comparison", "export", "evaluation"]
+APPLICATION += ["optimization", "cli"]
 ORDER = LIBRARY + APPLICATION
 
 

@@ -12,6 +12,7 @@ from maskconv.utils.errors import CheckFailed, UserError
 ERROR, FAILED_CHECK, INTERRUPTED = 1, 3, 130
 
 _COMMANDS = {
+    "optimize": "make the fastest ONNX file of a trained model within a budget of accuracy",
     "train": "train a masked network beside its stock baseline",
     "compare": "judge finished runs against their baselines",
     "audit": "check a convolution against stock PyTorch and finite differences",

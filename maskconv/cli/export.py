@@ -1,12 +1,19 @@
 """`maskconv export RUN`."""
 
 import argparse
+import shlex
 from pathlib import Path
 
+from torch import Tensor
+
 from maskconv.cli.options import add_run_code
+from maskconv.export.trained import TrainedRun
 from maskconv.export.writing import CHECK_INPUTS, FORMATS, Written, export_run
+from maskconv.optimization.images import sample_inputs
 from maskconv.training.reporting.console import show_log
 from maskconv.utils.errors import UserError
+
+_INT8_SAMPLES = 1100  # export_onnx takes 1,024, and checks on a few more
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         choices=list(FORMATS),
         type=str.lower,
-        help="write only this; may be repeated (default: all that apply)",
+        help="write only this; may be repeated (default: all that apply but int8)",
     )
+    parser.add_argument("--data", type=Path, metavar="IMAGES", help="to make int8 from (default: the run's own)")
     add_run_code(parser)
 
 
@@ -28,7 +36,11 @@ def run(arguments: argparse.Namespace) -> int:
     folder = arguments.run.expanduser()
     output = (arguments.output or folder / "export").expanduser()
     written, failed = [], []
-    for outcome in export_run(folder, output, arguments.format, run_code=arguments.run_code):
+
+    def sample(run: TrainedRun) -> Tensor:
+        return sample_inputs(run, arguments.data and arguments.data.expanduser(), _INT8_SAMPLES, arguments.run_code)
+
+    for outcome in export_run(folder, output, arguments.format, run_code=arguments.run_code, sample=sample):
         name = outcome.path.name
         if isinstance(outcome, Written):
             written.append(name)
@@ -39,7 +51,9 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             print(f"skipped  {name:<14}{outcome.reason}", flush=True)
     if written:
-        print(f"Differences are from the run's logits on {CHECK_INPUTS} noise images, as a share of the largest logit.")
+        print(f"Differences are from the run's logits on {CHECK_INPUTS} images, as a share of the largest logit.")
+        if "int8.onnx" in written:
+            print(f"For the accuracy of int8, run: maskconv evaluate {shlex.quote(str(output / 'int8.onnx'))}")
         print(f"See {output / 'README.md'} for how to load each file.")
     if failed or not written:
         raise UserError("\n".join(failed) or "No format applies to this run. The reasons are above.")

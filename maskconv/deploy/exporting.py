@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from maskconv.compression.samples import explaining_batches, for_model, read_inputs
 from maskconv.conv import masked_layers
-from maskconv.deploy.packages import TO_EXPORT, require
+from maskconv.deploy.packages import require
 from maskconv.deploy.runtimes import OnnxModel
 from maskconv.deploy.saving import save_onnx
 from maskconv.surgery import restore
@@ -52,7 +52,7 @@ def export_onnx(
         symmetric: With `int8`, write signed activations with no zero point, as TensorRT needs.
         samples: How many inputs int8 takes from `batches`. By default up to 1,024, and fewer large ones.
     """
-    require(*TO_EXPORT)
+    require()
     if not int8 and symmetric:
         raise ValueError("symmetric=True is a form of int8. Add int8=True.")
     if not (int8 and isinstance(model, str | os.PathLike)):
@@ -64,7 +64,7 @@ def export_onnx(
     elif target.exists() and target.samefile(Path(model).expanduser()):
         raise ValueError(f"The int8 file would replace {model}, which it is made from. Give it another name.")
     runner = model if isinstance(model, nn.Module) else OnnxModel(model)
-    inputs = _joined([for_model(input, runner) for input in read_inputs(batches, samples if int8 else 5, runner)])
+    inputs = as_one([for_model(input, runner) for input in read_inputs(batches, samples if int8 else 5, runner)])
     if int8 and len(tensors_in(inputs)[0]) < _LEAST_FOR_INT8:
         raise ValueError("There are too few samples to choose int8's ranges from. Give about 1,000 real inputs.")
     with explaining_batches():
@@ -80,7 +80,7 @@ def export_onnx(
     return target
 
 
-def _joined(inputs: list[Any]) -> Any:
+def as_one(inputs: list[Any]) -> Any:
     """All batches as one."""
     leaves, layouts = zip(*map(tree_flatten, inputs), strict=True)
     shapes = {tuple(tensor.shape[1:] for tensor in tensors_in(input)) for input in inputs}

@@ -32,7 +32,7 @@ class OnnxModel(nn.Module):
         super().__init__()
         if runtime not in RUNTIMES:
             raise ValueError(f"Unknown runtime {runtime!r}. Choose from {', '.join(RUNTIMES)}.")
-        require("onnx", runtime)
+        require(runtime)
         import onnx
 
         self.path, self.runtime = Path(path).expanduser(), runtime
@@ -73,6 +73,12 @@ def session_options() -> Any:
     return options
 
 
+def openvino_settings() -> dict[str, Any]:
+    # Unasked, it would run float layers in 16 bits on processors that can.
+    precision = {"INFERENCE_PRECISION_HINT": "f32"}
+    return {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False, **precision}
+
+
 def _in_onnxruntime(path: Path) -> Run:
     import onnxruntime
 
@@ -83,7 +89,5 @@ def _in_onnxruntime(path: Path) -> Run:
 def _in_openvino(path: Path) -> Run:
     import openvino
 
-    # Unasked, it would run float layers in 16 bits on processors that can.
-    settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
-    compiled = openvino.Core().compile_model(path, "CPU", settings | {"ENABLE_CPU_PINNING": False})
+    compiled = openvino.Core().compile_model(path, "CPU", openvino_settings())
     return lambda inputs: compiled(inputs).to_tuple()

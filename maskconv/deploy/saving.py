@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskconv.deploy.packages import TO_EXPORT, require
+from maskconv.deploy.packages import require
 from maskconv.utils.calling import arguments_for, call, tensors_in
 from maskconv.utils.examples import evaluating
 
@@ -23,7 +23,7 @@ LAYOUT_KEY = "maskconv.outputs"
 
 def save_onnx(model: nn.Module, example: Any, path: Path) -> None:
     """One file that holds the weights and takes any batch size. `example` is a batch of at least two."""
-    require(*TO_EXPORT)
+    require()
     args, kwargs = arguments_for(model, example)
     shapes = torch.export.ShapesCollection()
     for tensor in tensors_in(example):

@@ -16,7 +16,6 @@ from maskconv.data.dataset import Roster
 from maskconv.data.decoding.images import Range
 from maskconv.data.sources.cifar import CIFARS, IMAGE_SIZE
 from maskconv.deploy import OnnxModel
-from maskconv.deploy.packages import missing
 from maskconv.export.trained import (
     PARTS,
     TrainedRun,
@@ -116,8 +115,6 @@ def _model_file(path: Path) -> Path:
 
 def _open_onnx(path: Path, run_code: bool) -> TrainedRun:
     run = _described_beside(path, run_code)
-    if problem := missing("onnx", "onnxruntime"):
-        raise UserError(problem)
     try:
         return replace(run, model=OnnxModel(path))
     except Exception as error:  # onnxruntime's errors have no common base.

@@ -126,7 +126,7 @@ def _own_folder(run: TrainedRun, data: DataConfig, path: Path, limit: int | None
                 "folder back as it was, or give other images with --data."
             )
     if roster and roster.held_out:
-        split = _stream(run, listing.train)
+        split = stream_of(run, listing.train)
         rows = _tested_rows(split.digests(), split.labels, listing.classes, roster, run)
         if missing := len(roster.tested) - len(rows):
             raise UserError(
@@ -135,7 +135,7 @@ def _own_folder(run: TrainedRun, data: DataConfig, path: Path, limit: int | None
             )
         images = LabelledImages(split.take(torch.tensor(rows)), listing.classes, f"the held-out part of {path}")
     else:
-        split = _stream(run, listing.test or listing.train)
+        split = stream_of(run, listing.test or listing.train)
         images = LabelledImages(split, listing.classes, f"the test set in {path}")
         if roster and (images := _untrained(images, split.digests(), roster, run)).origin.startswith("the training"):
             raise UserError(f"{path} holds only this run's training images. Say with --root where its test set is.")
@@ -145,7 +145,7 @@ def _own_folder(run: TrainedRun, data: DataConfig, path: Path, limit: int | None
 def _from_path(run: TrainedRun, path: Path, limit: int | None) -> LabelledImages:
     """The test set in `path`, or all of it if it has none."""
     listing = _list(run, path, False, "merge" if run.data and run.data.spelling == "merge" else "keep")
-    split = _stream(run, listing.test or listing.train)
+    split = stream_of(run, listing.test or listing.train)
     images = LabelledImages(split, listing.classes, f"the test set in {path}" if listing.test else f"all of {path}")
     if roster := run.roster or (None if listing.test else _earlier_roster(run, path, split)):
         images = _untrained(images, split.digests(), roster, run)
@@ -170,7 +170,7 @@ def _list(run: TrainedRun, path: Path, training: bool, spelling: str | None) -> 
     return listing
 
 
-def _stream(run: TrainedRun, images: Labelled) -> Stream:
+def stream_of(run: TrainedRun, images: Labelled) -> Stream:
     run.require_files()
     return Stream.of(images.source.decoded_by(run.preprocessing.pixels), images.labels, run.preprocessing.image_size)
 
@@ -219,7 +219,7 @@ def _earlier_roster(run: TrainedRun, path: Path, split: Stream) -> Roster | None
                 return dataset.roster
     own = Path(run.data.root).expanduser() if run.data.root else None
     listing = list_images(own, False, run.data.spelling) if own and own.exists() else None
-    if listing and torch.isin(split.digests(), _stream(run, listing.train).digests()).any():
+    if listing and torch.isin(split.digests(), stream_of(run, listing.train).digests()).any():
         raise UserError(
             f"{path} shares images with {own}, which has changed since this run. Its release did not store which of "
             "them it trained on. Put that folder back as it was, or give only other images."

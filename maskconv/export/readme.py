@@ -115,6 +115,7 @@ _FILES = {
     ),
     "model.onnx": ("The whole network, for any batch size.", None),
     "shrunk.onnx": ("The narrower network, for any batch size.", None),
+    "int8.onnx": ("The network in int8, for any batch size. Its answers differ a little from the others'.", None),
 }
 
 

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import maskconv
-from maskconv.deploy import OnnxModel
-from maskconv.deploy.packages import TO_EXPORT, missing
+from maskconv.deploy import OnnxModel, export_onnx
 from maskconv.deploy.saving import save_onnx
 from maskconv.export.readme import usage_files
 from maskconv.export.trained import TrainedRun, load_trained
@@ -33,7 +32,9 @@ FORMATS = {
     "compact": ("compact.pt",),
     "onnx": ("model.onnx",),
     "shrunk": ("shrunk.pt", "shrunk.onnx"),
+    "int8": ("int8.onnx",),
 }
+_EXACT_FORMATS = [name for name in FORMATS if name != "int8"]
 CHECK_INPUTS = 4
 TOLERANCE = 1e-4  # of the largest logit
 # An unstructured mask kills a few channels by chance, which is not worth two more files unless they are asked for.
@@ -50,7 +51,7 @@ class Written:
 
 @dataclass(frozen=True)
 class NotWritten:
-    """`failed` is false where a file that was not asked for by name does not apply to this run or installation."""
+    """`failed` is false where a file that was not asked for by name does not apply to this run."""
 
     path: Path
     reason: str
@@ -66,19 +67,27 @@ class _Failed(Exception):
 
 
 def export_run(
-    folder: Path, output: Path, formats: Sequence[str] | None = None, *, run_code: bool = False
+    folder: Path,
+    output: Path,
+    formats: Sequence[str] | None = None,
+    *,
+    run_code: bool = False,
+    sample: Callable[[TrainedRun], Tensor] | None = None,
 ) -> Iterator[Written | NotWritten]:
-    """Write `formats`, or all that apply, into `output`, with a README and `model.json`. Yields each file's outcome."""
-    if formats and "onnx" in formats and (problem := missing(*TO_EXPORT)):
-        raise UserError(problem)
+    """Write `formats`, or all exact ones that apply, into `output`, with a README and `model.json`.
+
+    Yields each file's outcome. int8 is made from the real inputs that `sample` gives.
+    """
     run = load_trained(folder, run_code=run_code)
     exporter = _Exporter(run, least_shrinkage=0.0 if formats else _LEAST_SHRINKAGE)
     manifest = _open_manifest(output, run, checkpoint_hash(folder))
-    for name in dict.fromkeys(formats or FORMATS):
+    images = sample(run) if sample and "int8" in (formats or ()) else torch.empty(0)
+    for name in dict.fromkeys(formats or _EXACT_FORMATS):
         for file in FORMATS[name]:
             outcome: Written | NotWritten
             try:
-                outcome = Written(output / file, exporter.write(output / file))
+                path = output / file
+                outcome = Written(path, exporter.write_int8(path, images) if name == "int8" else exporter.write(path))
                 manifest["files"][file] = {"bytes": outcome.path.stat().st_size, "difference": outcome.difference}
             except _DoesNotApply as reason:
                 outcome = NotWritten(output / file, str(reason), failed=bool(formats) and file == FORMATS[name][0])
@@ -110,6 +119,11 @@ def _open_manifest(output: Path, run: TrainedRun, digest: str) -> dict[str, Any]
         raise UserError(
             f"{output} already holds {', '.join(taken)}, and not from this run. Move them, or choose another --output."
         )
+    return manifest_of(run, digest) | {"files": files}
+
+
+def manifest_of(run: TrainedRun, digest: str | None) -> dict[str, Any]:
+    """What it takes to use the run's files. `digest` is the hash of its checkpoint, if it has one."""
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -125,7 +139,6 @@ def _open_manifest(output: Path, run: TrainedRun, digest: str) -> dict[str, Any]
         "sources": run.sources,
         "preprocessing": asdict(run.preprocessing),
         "data": run.data and asdict(run.data) | {"root": None},  # an export is for others, and the path is private
-        "files": files,
     }
 
 
@@ -168,6 +181,16 @@ class _Exporter:
                 )
         return difference
 
+    def write_int8(self, path: Path, images: Tensor) -> float:
+        """As `write`, on a few of these inputs that the file was not made from."""
+        unseen, seen = images[:CHECK_INPUTS], images[CHECK_INPUTS:]
+        model = self._run.model if self._restored is None or self._shrunk is None else self._shrunk
+        try:
+            export_onnx(model, [seen], path, int8=True)
+        except ValueError as error:
+            raise _Failed(str(error)) from error
+        return relative_difference([OnnxModel(path)(unseen)], outputs_on(self._run.model, [unseen]))
+
     # Each writer returns the logits of what it reads back from the file.
 
     def _write_state_dict(self, path: Path) -> Tensor:
@@ -184,8 +207,6 @@ class _Exporter:
         return self._logits_of(maskconv.load_shrunk(self._run.build(), torch.load(path, weights_only=True)))
 
     def _write_onnx(self, model: nn.Module, path: Path) -> Tensor:
-        if problem := missing(*TO_EXPORT):
-            raise _DoesNotApply(problem)
         try:
             save_onnx(model, self._example, path)
         except torch.onnx.OnnxExporterError as error:

@@ -115,22 +115,18 @@ def _construct(name: str, classes: int, stem: str, arguments: Mapping[str, Any])
 
 
 def _check_timm(name: str) -> None:
-    names, advice = [*BLOCKS_PER_STAGE, *models.list_models(models)], ""
-    try:
-        import timm
-    except ImportError:
-        advice = " timm's need `pip install timm`."
-    else:
-        plain, _, tag = name.removeprefix("timm/").partition(".")
-        if timm.is_model(plain) and tag:
-            raise UserError(f"{name} names weights. Write model.name=timm/{plain} model.weights=timm/{plain}.{tag}.")
-        if timm.is_model(plain):
-            return
-        names += [other for other in timm.list_models() if other not in names]
+    import timm
+
+    plain, _, tag = name.removeprefix("timm/").partition(".")
+    if timm.is_model(plain) and tag:
+        raise UserError(f"{name} names weights. Write model.name=timm/{plain} model.weights=timm/{plain}.{tag}.")
+    if timm.is_model(plain):
+        return
+    names = dict.fromkeys([*BLOCKS_PER_STAGE, *models.list_models(models), *timm.list_models()])
     close = difflib.get_close_matches(name.lower(), names)
     raise UserError(
         f"There is no model {name!r}. Choose a classifier of torchvision or timm, one of "
-        f"{', '.join(BLOCKS_PER_STAGE)}, or your own as my_file.py:MyNet.{advice}"
+        f"{', '.join(BLOCKS_PER_STAGE)}, or your own as my_file.py:MyNet."
         + (f" Did you mean {' or '.join(close)}?" if close else "")
     )
 

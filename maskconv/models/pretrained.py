@@ -93,10 +93,8 @@ def _statistics_in(record: Mapping[str, Any]) -> Statistics:
 
 
 def _from_timm(name: str) -> tuple[nn.Module, Preprocessing, Sequence[str] | None]:
-    try:
-        import timm
-    except ImportError as error:
-        raise UserError(f"torchvision has no {name}, and timm's models need `pip install timm`.") from error
+    import timm
+
     try:
         model = timm.create_model(name.removeprefix("timm/"), pretrained=True)
     except Exception as error:  # The hub's errors have no common base.
@@ -105,7 +103,7 @@ def _from_timm(name: str) -> tuple[nn.Module, Preprocessing, Sequence[str] | Non
     channels, height, width = config["input_size"]
     if channels != 3 or height != width:
         raise UserError(f"{name} takes inputs of {channels}×{height}×{width}. Only square RGB images are read here.")
-    classes = model.pretrained_cfg.get("label_names")
+    classes = vars(model)["pretrained_cfg"].get("label_names")
     if not classes and (subset := timm.data.infer_imagenet_subset(model)):
         classes = [text.partition(",")[0] for text in timm.data.ImageNetInfo(subset).label_descriptions()]
     steps = describe(timm.data.create_transform(**config))

@@ -18,18 +18,20 @@ _NOT_THE_MODELS = re.compile(r"(aux1|aux2|AuxLogits)\..*|n_averaged")
 _NEEDS = re.compile(r"(.*\.)?needs (conv|weight_transform)=.*")
 
 
-def load_weights(model: nn.Module, name: str, weights: str) -> None:
-    """Load every tensor. Only a head of another class count and a stem of another size stay as they were built."""
+def load_weights(model: nn.Module, name: str, weights: str, *, exact: bool = False) -> None:
+    """Load every tensor. Unless `exact`, a head of another class count and a stem of another size stay as built."""
     own = model.state_dict()
     stored = _in_current_names(name, _out_of_wrapper(read_weights(name, weights), own, weights))
     stored = _with_masks_applied(stored, own, weights)
     stored = {key: value for key, value in stored.items() if key in own or not _NOT_THE_MODELS.fullmatch(key)}
+    if exact and (need := next(filter(None, map(_NEEDS.fullmatch, stored)), None)):
+        raise UserError(f"{weights} is of layers with their own {need[2]}, which {name} lacks. Give its run's folder.")
     # Training may start from any weights, and converts the model only afterwards.
     stored = {key: value for key, value in stored.items() if not _NEEDS.fullmatch(key)}
 
     layers = [key for key, layer in model.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
     # Apart from the kernel size of the stem and the class count of the head, the shapes must agree.
-    ends = [("stem", layers[0], slice(0, 2)), ("head", layers[-1], slice(1, None))] if layers else []
+    ends = [("stem", layers[0], slice(0, 2)), ("head", layers[-1], slice(1, None))] if layers and not exact else []
     for role, layer, fixed in ends:
         if (key := f"{layer}.weight") not in own:
             continue

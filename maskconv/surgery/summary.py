@@ -99,7 +99,7 @@ def summary(model: nn.Module, example_input: Example) -> Summary:
     calls: Counter[nn.Module] = Counter()
     uses: Counter[nn.Module] = Counter()
 
-    inputs: dict[nn.Module, tuple[Any, Any]] = {}
+    inputs: dict[WeightLayer, tuple[Any, Any]] = {}
 
     def record(layer: WeightLayer, args: Any, kwargs: Any, output: Any) -> None:
         calls[layer] += 1

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from maskconv import OnnxModel
-from maskconv.deploy.packages import TO_EXPORT, require
+from maskconv.deploy.packages import require
 from maskconv.deploy.saving import INPUT
 from maskconv.utils.examples import outputs_on
 from maskconv.utils.files import atomic_path, write_text
@@ -84,7 +84,7 @@ def _by_nncf(source: Path, feeds: Feeds, path: Path, overflow_fix: str, ranges: 
 
 
 def _best_of(settings: dict[str, Setting], runtime: str, source: Path, batches: Iterable[Tensor], path: Path) -> Path:
-    require(*TO_EXPORT, runtime)
+    require(runtime)
     images = torch.cat(list(batches))
     held = min(JUDGING, len(images) // 3)
     feeds = [{INPUT: part.contiguous().numpy()} for part in images[:-held][:CALIBRATING].split(BATCH)]

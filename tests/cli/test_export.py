@@ -1,13 +1,17 @@
 import json
 import re
 import sys
+from dataclasses import asdict
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import maskconv
 from maskconv.cli import main
+from maskconv.data import Preprocessing
+from maskconv.evaluation import open_classifier
 from maskconv.export import writing as export
 from maskconv.export.readme import usage_files
 from maskconv.export.trained import TrainedRun
@@ -29,7 +33,8 @@ def write_run(folder, transform=None, **method):
         maskconv.prune(model, 0.5, **method)
     layers = {"exclude": [], "linear": False, "transform": transform, "quadratic": []} if method else None
     network = {"model_name": "resnet20", "stem": "cifar", "layers": layers, **NETWORK}
-    save_checkpoint(folder, {"model": model.state_dict(), "network": network})
+    steps = asdict(Preprocessing(8, NETWORK["mean"], NETWORK["std"]))
+    save_checkpoint(folder, {"model": model.state_dict(), "network": network, "preprocessing": steps})
     RunResult("test", 0, "synthetic", 0.0, 0.0, 0.5, 1, 1.0, "cpu").save(folder)
     return model.eval()
 
@@ -44,11 +49,11 @@ def names_in(folder):
 
 @pytest.fixture
 def without_onnx(monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    """The slowest format, for tests that are about the others."""
+    monkeypatch.setattr("maskconv.export.writing._EXACT_FORMATS", ["state_dict", "compact", "shrunk"])
 
 
 def test_the_readme_loads_every_file_and_gets_the_runs_logits(tmp_path, monkeypatch):
-    pytest.importorskip("onnxscript")
     model = write_run(tmp_path, budget="uniform", pattern="channel", example_input=torch.zeros(1, 3, 8, 8))
     assert main(["export", str(tmp_path)]) == 0
     output = tmp_path / "export"
@@ -88,8 +93,6 @@ def test_the_readme_loads_every_file_and_gets_the_runs_logits(tmp_path, monkeypa
     ],
 )
 def test_the_readme_builds_the_network_without_maskconv(name, stem):
-    if name.startswith("timm"):
-        pytest.importorskip("timm")
     namespace = {}
     with torch.device("meta"):
         model = build_model(name, len(CLASSES), stem)
@@ -103,11 +106,10 @@ def test_the_readme_builds_the_network_without_maskconv(name, stem):
 def test_what_does_not_apply_is_skipped_unless_asked_for(tmp_path, capsys, method):
     write_run(tmp_path, **method)
     assert main(["export", str(tmp_path)]) == 0
-    assert re.search(r"(?s)skipped +model.onnx.*maskconv\[onnx\].*skipped +shrunk.pt", capsys.readouterr().out)
+    assert re.search(r"skipped +shrunk.pt", capsys.readouterr().out)
     assert json.loads((tmp_path / "export/model.json").read_bytes())["files"].keys() == {"state_dict.pt", "compact.pt"}
-    for name, way_out in [("onnx", "maskconv[onnx]"), ("shrunk", "channel_50")]:
-        assert main(["export", str(tmp_path), "--format", name]) == 1
-        assert way_out in capsys.readouterr().err
+    assert main(["export", str(tmp_path), "--format", "shrunk"]) == 1
+    assert "channel_50" in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("without_onnx")
@@ -120,6 +122,19 @@ def test_a_model_that_barely_shrinks_is_written_only_on_request(tmp_path, capsys
     assert "only 0.1% smaller" in capsys.readouterr().out
     assert main(["export", str(tmp_path), "-f", "shrunk"]) == 0
     assert len(torch.load(tmp_path / "export/shrunk.pt", weights_only=True)["layer1.0.conv1.weight"]) == 15
+
+
+def test_int8_is_made_from_images_and_read_back_like_any_file(tmp_path):
+    model = write_run(tmp_path, budget="uniform")
+    (photos := tmp_path / "photos").mkdir()
+    for index, pixels in enumerate(torch.randint(256, (40, 8, 8, 3), dtype=torch.uint8)):
+        Image.fromarray(pixels.numpy()).save(photos / f"{index}.png")
+    assert main(["export", str(tmp_path), "--format", "int8", "--data", str(photos)]) == 0
+    sizes = json.loads((tmp_path / "export/model.json").read_bytes())["files"]
+    assert sizes["int8.onnx"]["bytes"] < 2 * sum(weight.numel() for weight in model.parameters())
+    images = (torch.rand(3, 3, 8, 8) - 0.4) / 0.23
+    logits, expected = open_classifier(tmp_path / "export/int8.onnx").logits(images), model(images)
+    torch.testing.assert_close(logits, expected, rtol=0, atol=0.1 * expected.abs().max().item())
 
 
 def test_a_weight_transform_is_written_into_the_weights(tmp_path):

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,13 +13,8 @@ from torch import nn
 
 import maskconv
 from maskconv import OnnxModel, export_onnx
+from maskconv.deploy.int8 import balancing, graph, grids, rounding
 from maskconv.utils.calling import tensors_in
-
-onnx = pytest.importorskip("onnx")
-pytest.importorskip("onnxscript")
-pytest.importorskip("onnxruntime")
-
-from maskconv.deploy.int8 import balancing, graph, grids, rounding  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:(ONNX Runtime runs only|In int8)")
 

@@ -144,7 +144,6 @@ def turned(source, target):
 @pytest.mark.parametrize("file", ["", "checkpoint.pt", "export", "export/compact.pt", "export/shrunk.pt", "onnx"])
 def test_every_form_of_a_model_gives_the_runs_figures(evaluated, file):
     if file == "onnx":
-        pytest.importorskip("onnxscript")
         file = Path("run/export/shrunk.onnx").rename("run/export/BEST.ONNX").relative_to("run")
     assert_as_in_training(evaluated(Path("run", file), "--batch-size", 8))
 
@@ -345,7 +344,6 @@ def test_a_run_from_a_shrunk_model_exports_at_its_widths(evaluated):
 
 
 def test_a_convolution_that_is_not_the_stock_one_is_exported_only_whole(evaluated):
-    pytest.importorskip("onnxscript")
     folder, _ = train("model.name=mine:Net", "data=folder", "data.root=photos", "mask.conv=mine:doubled", "audit=false")
     assert main(["export", str(folder), "--run-code"]) == 0
     assert list(json.loads((folder / "export/model.json").read_bytes())["files"]) == ["model.onnx"]

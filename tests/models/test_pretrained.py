@@ -2,7 +2,7 @@
 
 import json
 
-import pytest
+import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
@@ -41,7 +41,6 @@ def test_googlenet_computes_what_torchvision_does(tmp_path, monkeypatch):
 
 
 def test_a_timm_model_gets_timms_transform(monkeypatch):
-    timm = pytest.importorskip("timm")
     made = timm.create_model("test_resnet.r160_in1k")
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained: {"test_resnet.r160_in1k": made}[name])
     _, preprocessing, classes = load_pretrained("timm/test_resnet.r160_in1k")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 
 import maskconv
@@ -203,7 +204,6 @@ def test_a_shrunk_model_is_a_start_also_for_other_classes(configure):
 
 
 def test_a_timm_name_gives_timms_network(configure):
-    timm = pytest.importorskip("timm")
     config = configure("model.name=test_resnet", "model.arguments.drop_rate=0.2", "baseline=false", "epochs=1")
     model = assert_rebuilds(config, *train_arms(config))
     assert (type(model), model.drop_rate) == (timm.models.ResNet, 0.2)

@@ -2,4 +2,4 @@
 
 from maskconv.deploy.packages import require
 
-require("onnx", "onnxruntime")
+require()

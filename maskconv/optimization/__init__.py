@@ -1,0 +1,1 @@
+"""Finding the model and the images that `maskconv optimize` is given."""
