@@ -27,7 +27,7 @@ _RUNS, _SECONDS = 4, 0.2  # at least, for one time. The first run plans and comp
 def less_time(study: Study, method: Method, speedup: float, build: Callable[[Goal], nn.Module]) -> Goal:
     """The goal under which the model from `build` runs the first batch `speedup` times as fast as the dense one."""
     total, price = (_sparse_prices if method.channels is None else _channel_prices)(study, method)
-    goal = Goal(f"speedup={speedup}", 1 - 1 / speedup, total, price, linear=False)
+    goal = Goal(f"speedup={speedup}", 1 - 1 / speedup, total, price, linear=method.channels is not None)
     input, wanted = for_model(study.inputs[0], study.model), goal.share
     tried: dict[float, float] = {}  # the measured speed-up for each share of the estimate
     for _ in range(_TRIALS):

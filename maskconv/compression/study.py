@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -85,9 +85,10 @@ class Study:
             max(1, len(self.inputs) // 2),
         )
         with explaining_batches():
-            outputs = [tensors_in(run(self.model, input)) for input in self.inputs[: self._probes]]
-        self._yardstick = Yardstick([[tensor.clone() for tensor in each] for each in outputs])
-        _refuse_memory(self.model, self.inputs[0], outputs[0])
+            outputs = [[x.clone() for x in tensors_in(run(self.model, input))] for input in self.inputs[: self._probes]]
+        self._yardstick = Yardstick(outputs)
+        if not agree(outputs[0], tensors_in(run(self.model, self.inputs[0]))):
+            _refuse_memory(self.model, self.masked)
         self.sites = find_sites(self.model, self.inputs[: batches_for(self.inputs, _DRAWS)], self._yardstick)
         plain = {layer for layer in editable_layers(self.model) if not isinstance(layer, MaskedLayer)}
         chosen = select_layers(self.model, self.exclude, linear=True)
@@ -141,7 +142,8 @@ class Study:
             return min(len(self.inputs), max(enough, batches_for(self.inputs, _RERUN_SAMPLES)))
         most = max(held.get(id(self.layers[later].weight), 0) for later in names[names.index(name) :])
         room = _WAITING_BYTES / (models * most) * _bytes(self.inputs[0])
-        return max(1, sum(total <= room for total in itertools.accumulate(map(_bytes, self.inputs))))
+        fitting = sum(total <= room for total in itertools.accumulate(map(_bytes, self.inputs)))
+        return max(fitting, batches_for(self.inputs, 2))  # one sample is held out
 
     def _pairs(
         self, sources: list[tuple[Passes, Tensor]], batches: range, patches: int, unseen: list[Pair] | None
@@ -234,22 +236,19 @@ def _frozen_layers(model: nn.Module, exclude: list[str], linear: bool) -> list[s
     return [name for name, layer in select_layers(model, exclude, linear=True).items() if not trains(layer)]
 
 
-def _refuse_memory(model: nn.Module, input: Any, outputs: list[Tensor]) -> None:
-    """A model that remembers its last call cannot be run again for a layer, nor compared with itself."""
+def _refuse_memory(model: nn.Module, unused: nn.Module) -> NoReturn:
+    """A model that remembers its last call cannot be compared with itself. `unused` is a copy that never ran."""
 
-    def state() -> dict[str, list[Tensor]]:
+    def state(model: nn.Module) -> dict[str, list[Tensor]]:
         return {
-            f"{prefix}.{name}".lstrip("."): [tensor.clone() for tensor in tensors_in(value)]
+            f"{prefix}.{name}".lstrip("."): tensors_in(value)
             for prefix, module in model.named_modules()
             for name, value in (vars(module) | module._buffers).items()
             if name not in ("_parameters", "_buffers", "_modules")
         }
 
-    if agree(outputs, tensors_in(run(model, input))):
-        return
-    before = state()
-    run(model, input)
-    names = [name for name, tensors in state().items() if not agree(tensors, before.get(name, []))]
+    before = state(unused)
+    names = [name for name, tensors in state(model).items() if not agree(tensors, before.get(name, []))]
     kept = f"keeps state in {listing(names)}" if names else "has a counter or a random generator of its own"
     raise ValueError(
         f"The model gives another output when it gets the same batch again: it {kept}. "

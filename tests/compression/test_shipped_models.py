@@ -109,13 +109,15 @@ def test_a_region_head_is_fitted_on_the_regions_that_it_gets(pick):
     torch.testing.assert_close(model.head.state_dict(), dense.head.state_dict(), rtol=0, atol=1e-4)
 
 
-def test_state_between_calls_is_refused_by_name():
+@pytest.mark.parametrize("keep", [lambda x, y: y, lambda x, y: x])
+def test_state_between_calls_is_refused_by_name(keep):
     def run(net, x):
-        net.hidden = net.body(x) + getattr(net, "hidden", 0)
-        return net.hidden
+        y = net.body(x + getattr(net, "hidden", 0))
+        net.hidden = keep(x, y)
+        return y
 
     with pytest.raises(ValueError, match="keeps state in 'hidden'"):
-        compressed(Net(run, body=stack(3, 8, 4)), images(32).split(16), 0.5)
+        compressed(Net(run, body=stack(3, 8, 3)), images(32).split(16), 0.5)
 
 
 def test_a_model_that_draws_noise_meets_the_same_noise_when_pruned():
