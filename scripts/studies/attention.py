@@ -1,6 +1,6 @@
 """Pretrained DINOv2-small and DETR without 25% of their MACs and without training, beside Torch-Pruning.
 
-The images are CIFAR-100's, enlarged: single ones at 112 pixels for DINOv2, and 2×2 mosaics at 224 for DETR. Both tools
+The images are CIFAR-100's, enlarged: single ones at 112 pixels for DINOv2, and 2×2 mosaics at 192 for DETR. Both tools
 get training images, and their ONNX files are compared with the dense one on test images. Times are CPU seconds on one
 thread, interleaved. Repeat the command to resume.
 """
@@ -13,7 +13,6 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -100,7 +99,7 @@ class Case(NamedTuple):
 
 CASES = {
     "DINOv2": Case(Embedder, 112, 1, 256, embeddings_agree, (0, MACS)),
-    "DETR": Case(Detector, 224, 2, 128, detections_agree, (0,)),
+    "DETR": Case(Detector, 192, 2, 128, detections_agree, (0,)),
 }
 # The ends of the names of the layers that write the outputs or the stream under the layer norms.
 KEPT = ("projection", "o_proj", "fc2", "classifier", "predictor.layers.2")
@@ -127,9 +126,11 @@ def by_torch_pruning(model: nn.Module, batches: list[Tensor], case: Case) -> tup
     """The best of its settings on some of the calibration images. It cuts where maskconv may."""
     judged, best = batches[-2:], (-1.0, model, "")
     dense = outputs(model, judged)
+    # There are no labels, so the gradient for Taylor's importance is that of a random projection.
+    random_projection(model(batches[0]), torch.Generator().manual_seed(0)).backward()
     has_norms = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
     for importance, ranking, heads in product(["Magnitude", "Taylor"], ["uniform", "global"], case.heads):
-        small = _cut_in_steps(copy.deepcopy(model), batches, importance, ranking == "global", heads)
+        small = _cut_to_goal(model, batches[0][:1], importance, ranking == "global", heads)
         for renewed in [False, True][: 1 + has_norms]:
             if renewed:
                 maskconv.recalibrate(small := copy.deepcopy(small), batches[:4])
@@ -140,39 +141,39 @@ def by_torch_pruning(model: nn.Module, batches: list[Tensor], case: Case) -> tup
     return best[1:]
 
 
-def _cut_in_steps(
-    model: nn.Module, batches: list[Tensor], importance: str, everywhere: bool, heads: float
-) -> nn.Module:
-    """The heads go first and at once, since each further step would take another from every layer."""
-    example = batches[0][:1]
+def _cut_to_goal(model: nn.Module, example: Tensor, importance: str, everywhere: bool, heads: float) -> nn.Module:
+    """A copy without that share of the heads, and with the least ratio of the other widths that reaches the goal."""
     allowed = (1 - MACS) * maskconv.summary(model, example).macs
-    attentions: list[Any] = [module for module in model.modules() if hasattr(module, "q_proj")]
-    layers = [layer for attention in attentions for layer in (attention.q_proj, attention.k_proj, attention.v_proj)]
-    kept = [module for name, module in model.named_modules() if name.endswith(KEPT)]
-    if importance == "Taylor":  # there are no labels, so its gradient is that of a random projection
-        random_projection(model(batches[0]), torch.Generator().manual_seed(0)).backward()
-    ranking = getattr(torch_pruning.importance, f"Group{importance}Importance")()
-    pruner = partial(torch_pruning.pruner.BasePruner, model, example, ranking, global_pruning=everywhere)
-    if heads:
-        others = [
-            layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear) and layer not in layers
-        ]
-        pruner(
+
+    def cut(ratio: float) -> nn.Module:
+        small = copy.deepcopy(model)
+        for ours, theirs in zip(small.parameters(), model.parameters(), strict=True):
+            ours.grad = theirs.grad
+        attentions: list[Any] = [module for module in small.modules() if hasattr(module, "q_proj")]
+        layers = [layer for attention in attentions for layer in (attention.q_proj, attention.k_proj, attention.v_proj)]
+        kept = [module for name, module in small.named_modules() if name.endswith(KEPT)]
+        torch_pruning.pruner.BasePruner(
+            small,
+            example,
+            getattr(torch_pruning.importance, f"Group{importance}Importance")(),
+            global_pruning=everywhere,
+            pruning_ratio=ratio,
+            round_to=8,
             head_pruning_ratio=heads,
             num_heads={layer: layer.out_features // attentions[0].head_dim for layer in layers},
             prune_num_heads=True,
             prune_head_dims=False,
-            ignored_layers=others,
+            ignored_layers=kept if heads else kept + layers,
         ).step()
-    widths = pruner(
-        pruning_ratio=0.6, iterative_steps=30 if everywhere else 60, round_to=8, ignored_layers=kept + layers
-    )
-    while maskconv.summary(model, example).macs > allowed:
-        if widths.current_step == widths.iterative_steps:
-            raise RuntimeError("Torch-Pruning does not reach the goal.")
-        widths.step()
-    model.zero_grad()
-    return model
+        return small
+
+    low, high, best = 0.0, 0.64, None
+    for _ in range(6):
+        if maskconv.summary(small := cut(middle := (low + high) / 2), example).macs <= allowed:
+            high, best = middle, small
+        else:
+            low = middle
+    return cut(high) if best is None else best
 
 
 def speedups(files: dict[str, OnnxModel], batch: Tensor) -> dict[str, float]:
