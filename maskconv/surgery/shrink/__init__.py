@@ -37,6 +37,8 @@ def shrink(model: Model, example_input: Example, *, other_inputs: Sequence[Examp
     `other_inputs` lists more examples, for the paths through the model that `example_input` does not take. Channels
     stay if they might reach a layer that no example runs.
 
+    An `nn.MultiheadAttention` that loses heads becomes a `SplitAttention`, as the stock module cannot be that narrow.
+
     With `exact=False`, dead and unread channels go even if that changes the outputs, as it does under a layer norm.
     """
     check_arguments(model, example_input)

@@ -55,7 +55,7 @@ def update_features(model: nn.Module, before: Widths, example: Any = None) -> No
 def _networks(model: nn.Module) -> Iterator[tuple[str, Any]]:
     for name, module in unwrap(model).named_modules():
         is_timms = any(cls.__module__.startswith("timm.") for cls in type(module).__mro__)
-        if is_timms and (hasattr(module, "feature_info") or hasattr(module, "forward_head")):
+        if is_timms and (hasattr(module, "pretrained_cfg") or hasattr(module, "forward_head")):
             yield name, module
 
 
@@ -76,9 +76,9 @@ def _measure(network: Any, images: Tensor) -> dict[int | str, int]:
     modules = dict(network.named_modules())
     with evaluating(network), ExitStack() as hooks:
         for index, info in enumerate(vars(network).get("feature_info", ())):
-            # With `features_only`, the first level of names may have been flattened.
-            module = modules.get(info["module"], modules.get(info["module"].replace(".", "_", 1)))
-            if module is not None:
+            # With `features_only`, the first level of names is flattened, or the network is wrapped.
+            names = info["module"], info["module"].replace(".", "_", 1), f"model.{info['module']}"
+            if (module := next((modules[name] for name in names if name in modules), None)) is not None:
                 hooks.enter_context(module.register_forward_hook(partial(count, index, info)))
         if not hasattr(network, "forward_head"):
             network(images.clone())
