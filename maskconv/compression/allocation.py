@@ -59,13 +59,17 @@ def survey(study: Study, names: Iterable[str], pattern: Pattern) -> dict[str, di
 def allocate(curves: Mapping[str, list[Point]], saving: float, interpolate: bool) -> dict[str, float]:
     """The sparsities that lower the price by `saving` from each curve's first point, by the cheapest steps in error.
 
-    With `interpolate`, the last step is taken only as far as is needed.
+    With `interpolate`, the last step is taken only as far as is needed. Without, what it saves beyond that is no gain.
     """
     reached = {name: curve[0] for name, curve in curves.items()}
     sparsities = {name: point.sparsity for name, point in reached.items()}
+
+    def gain(here: Point, point: Point) -> float:
+        return here.price - point.price if interpolate else min(here.price - point.price, saving)
+
     while saving > 0 and (
         steps := [
-            ((point.error - here.error) / (here.price - point.price), name, point)
+            ((point.error - here.error) / gain(here, point), name, point)
             for name, here in reached.items()
             for point in curves[name]
             if point.sparsity > here.sparsity and point.price < here.price

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -63,19 +63,19 @@ def _next_share(savings: dict[float, float], wanted: float) -> float:
 def _channel_prices(study: Study, method: Method) -> tuple[float, Callable[[str, Left], float]]:
     """What runs between two layers, such as a norm and an activation, goes with the first one's output channels."""
     names = {id(study.model.get_submodule(name).weight): name for name in study.sites}
-    runs: list[Counter[tuple[str | None, bool]]] = []
+    runs: list[defaultdict[tuple[str | None, bool], float]] = []
     last = None
 
     def timed(operation: Operation) -> Any:
         nonlocal last
         last, start = names.get(id(operation.weight), last), _now(method.device)
         result = operation.run()
-        runs[-1][last, id(operation.weight) in names] += _now(method.device) - start  # type: ignore[assignment]
+        runs[-1][last, id(operation.weight) in names] += _now(method.device) - start
         return result
 
     for _ in range(_RUNS):
         last = None
-        runs.append(Counter())
+        runs.append(defaultdict(float))
         run(study.model, study.inputs[0], Intercepted(timed))
     best = defaultdict(float, {key: min(each[key] for each in runs) for key in runs[0]})
     return sum(best.values()), lambda name, left: (best[name, True] * left.inputs + best[name, False]) * left.outputs

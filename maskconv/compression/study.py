@@ -119,7 +119,8 @@ class Study:
                 if pruned is None and len(batches) > self._probes:
                     batches = batches[self._probes :]
                 # Rows that the pruned model picks are not the dense one's, so it is compared with itself there.
-                sources = [(each, model.get_submodule(name).weight) for each, model in zip(passes, models, strict=True)]
+                copies: list[Any] = [model.get_submodule(name) for model in models]
+                sources = [(each, own.weight) for each, own in zip(passes, copies, strict=True)]
                 unseen: list[Pair] = []
                 pairs = self._pairs(sources[: 2 - site.picked], batches, patches, None if pruned is None else unseen)
                 centred, changed = self._is_centred(name), pruned is not None

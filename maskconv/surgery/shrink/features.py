@@ -1,7 +1,7 @@
 """The widths that a timm network declares, from which new heads and necks are built. It takes a run to learn them."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -42,8 +42,8 @@ def update_features(model: nn.Module, before: Widths, example: Any = None) -> No
     """Scale the declared widths by what has gone since `measure_features` gave `before`."""
     after = measure_features(model, example) if before else {}
     for name, network in _networks(model):
-        tables = [(info, {"num_chs": index}) for index, info in enumerate(vars(network).get("feature_info", ()))]
-        tables.append((vars(network), _OF_NETWORK))
+        tables: list[tuple[Any, Mapping[str, Any]]] = [(vars(network), _OF_NETWORK)]
+        tables += [(info, {"num_chs": index}) for index, info in enumerate(vars(network).get("feature_info", ()))]
         if (head := network._modules.get("head")) is not None and hasattr(head, "reset"):
             tables.append((vars(head), _OF_HEAD))
         for table, places in tables:
