@@ -133,6 +133,7 @@ def test_classes_that_differ_only_in_case_are_refused(root):
     shutil.copytree(root / "train/cat", root / "train/Cat")
     with pytest.raises(UserError, match="both Cat and cat"):
         load(root)
+    assert load_dataset("folder", str(root), spelling="keep").classes == ("Cat", "cat", "dog")
 
 
 def test_folders_pass_as_cifar_only_with_its_class_count(root, caplog):
@@ -208,3 +209,25 @@ def test_the_statistics_of_all_images_give_the_first_releases_fingerprint(class_
     whole = load_dataset("folder", root, image_size=9)
     sample = load_dataset("folder", root, image_size=9, train_limit=limit, statistics=(whole.mean, whole.std))
     assert sample.fingerprint == released
+
+
+@pytest.mark.parametrize("kinds", [["diesel"], ["diesel", "steam"]])
+def test_a_class_called_train_does_not_swallow_the_others(class_folders, kinds):
+    class_folders(dict.fromkeys(kinds, 5), ["train"])
+    root = class_folders({"bus": 5, "car": 5}, [""])
+    with pytest.raises(UserError, match="train/ may be the training split, or a class as bus/ may be"):
+        load(root)
+    (moved := root.with_name("moved")).mkdir()
+    root.rename(moved / "train")
+    assert load(moved).classes == ("bus", "car", "train")
+
+
+def test_a_streams_fingerprint_notices_an_edit_that_keeps_size_and_time(class_folders, monkeypatch):
+    monkeypatch.setattr("maskconv.data.decoding.splits._SAMPLED", (1, 1))
+    root, seen = class_folders({"a": 9, "b": 9}), []
+    for colour in ("red", "blue", "red"):
+        Image.new("RGB", (8, 8), colour).save(root / "train/b/0.bmp")
+        os.utime(root / "train/b/0.bmp", (0, 0))
+        seen.append(load_dataset("folder", str(root), image_size=8, stream=True))
+    assert seen[0].fingerprint == seen[2].fingerprint != seen[1].fingerprint
+    assert seen[0].sampled_fingerprint == seen[1].sampled_fingerprint  # so the sample alone would not have

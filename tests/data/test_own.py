@@ -1,11 +1,15 @@
+import json
+import multiprocessing
 import pickle
+from contextlib import closing
+from dataclasses import asdict
 
 import pytest
 import torch
 from PIL import Image
 
 from maskconv.config.names import resolve
-from maskconv.data import load_dataset
+from maskconv.data import Preprocessing, load_dataset
 from maskconv.data.batches import Batches
 from maskconv.data.decoding.splits import decode
 from maskconv.machine.hardware import Hardware
@@ -179,3 +183,107 @@ def test_a_worker_that_is_not_forked_needs_no_picklable_dataset(named):
 def test_a_mistake_is_named_before_training(named, parts, message):
     with pytest.raises(UserError, match=message):
         load_dataset(named(**parts))
+
+
+def test_all_items_decide_the_scale(named):
+    dataset = load_dataset(named("x.float() if i == 0 else (x > 128).float(), y"))  # the tried ones are all dark
+    assert torch.equal(dataset.train.images[0], PIXELS[0])
+    assert dataset.train.images[1:].max() == 1
+    declared = load_dataset(named("(x > 128).float(), y"), pixel_range=[0, 255])
+    assert declared.train.images.max() == 1
+
+
+def test_tensors_that_are_not_square_are_cropped_only_when_asked(named):
+    with pytest.raises(UserError, match=r"are 8×12.*data\.fit=crop"):
+        load_dataset(named("x[:, :8], y"))
+    assert torch.equal(load_dataset(named("x[:, :8], y"), fit="crop").train.images, PIXELS[:, :, :8, 2:10])
+
+
+FOLDERS = """
+class Own(datasets.ImageFolder):
+    def __getitem__(self, i):
+        return self.transform(Image.open(self.samples[i][0]).{}), self.targets[i]
+def load(root):
+    return [{}(f"{{root}}/{{split}}", T.Compose([{}])) for split in ("train", "test")]
+"""
+
+
+def folder_dataset(own, root, steps, first=None):
+    source = FOLDERS.format(first or "copy()", "Own" if first else "datasets.ImageFolder", steps)
+    return load_dataset(own(source, "load"), str(root), image_size=8)
+
+
+@pytest.mark.parametrize(
+    ("steps", "first"),
+    [
+        ("T.Resize((8, 8)), T.ToTensor(), T.Normalize([0.5] * 3, [0.25] * 3)", None),
+        ("T.Resize(10, T.InterpolationMode.BICUBIC), T.CenterCrop(8), T.ToTensor()", None),
+        ("v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Resize((8, 8))", None),
+        ("T.Resize((8, 8)), T.PILToTensor()", None),
+        ("T.Resize((9, 12))", None),
+        ("T.Grayscale(), T.Resize((8, 8)), T.ToTensor()", None),
+        ("T.Resize((8, 8)), T.ToTensor()", "convert('L')"),
+        ("T.Lambda(lambda image: image.convert('RGB')), T.Resize((8, 8)), T.ToTensor()", "copy()"),
+    ],
+)
+def test_files_get_the_datasets_own_resizing(own, class_folders, batches, steps, first):
+    root = class_folders({"a": 12, "b": 12}, size=(14, 22))
+    made = batches(folder_dataset(own, root, steps, first))
+    stored = Preprocessing(**json.loads(json.dumps(asdict(made.preprocessing))))
+    torch.testing.assert_close(stored(sorted(root.glob("test/*/*"))), next(made.test())[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("steps", "first"),
+    [
+        ("T.Lambda(lambda image: image.resize((14, 14))), T.ToTensor()", None),  # which leaves these files as they are
+        ("T.Pad(1), T.ToTensor()", None),
+        ("T.ToTensor(), T.Lambda(lambda image: image.flip(0))", None),
+        ("T.RandomCrop(8), T.ToTensor()", None),
+        ("T.ToTensor()", "resize((8, 8))"),
+    ],
+)
+def test_where_the_resizing_cannot_be_known_files_are_refused(own, class_folders, steps, first):
+    root = class_folders({"a": 2, "b": 2}, size=(14, 14))
+    with pytest.raises(UserError, match="not known how an image file becomes its input"):
+        folder_dataset(own, root, steps, first).preprocessing()(root.glob("test/*/*"))
+
+
+def test_a_stored_step_names_nothing_else():
+    with pytest.raises(ValueError, match="Lambda is no step"):
+        Preprocessing(8, (0, 0, 0), (1, 1, 1), steps=[{"name": "Lambda"}])([Image.new("RGB", (8, 8))])
+
+
+def test_calibration_images_are_free_of_the_datasets_augmentation(named, batches):
+    more = "def __init__(self, transform): self.transform = transform"
+    dataset = load_dataset(named("self.transform(x), y", more, "Mine(T.RandomInvert()), Mine(T.Compose([]))"))
+    ((images, _),) = (made := batches(dataset)).sample(0, 24)
+    order = torch.randperm(24, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(images, made.preprocessing.normalise(PIXELS[order]))
+    with pytest.raises(UserError, match=r"mask\.compress needs images without augmentation"):
+        batches(load_dataset(named("x / 255 * random.random(), y"))).sample(0, 24)
+
+
+def test_a_streams_fingerprint_covers_every_item_or_the_stated_version(named, monkeypatch):
+    monkeypatch.setattr("maskconv.data.decoding.splits._SAMPLED", (1, 1))
+    items = "x, y", "x.flip(1) if i == 0 else x, y"
+    assert len({load_dataset(named(item), stream=True).fingerprint for item in items}) == 2
+    names = [named(more=f"targets, data_version = [0, 1, 2] * 8, {version}") for version in (1, 1, 2)]
+    first, same, other = (load_dataset(name, stream=True).fingerprint for name in names)
+    assert first == same != other
+    assert len(set(resolve(names[0].replace(":load", ":READ")))) < 24
+
+
+@pytest.mark.skipif(multiprocessing.get_all_start_methods()[0] != "fork", reason="only forks share connections")
+def test_a_worker_does_not_share_a_connection_that_the_first_reads_opened(named, batches):
+    more = """def through_socket(self, x, opened=[]):
+        import os, socket
+        opened[:] = opened or [os.getpid(), socket.socketpair()]
+        assert opened[0] == os.getpid(), "another process's connection"
+        return x"""
+    name = named("self.through_socket(x), y", more)
+    dataset = load_dataset(name, stream=True)
+    with closing(batches(dataset, "data.workers=1")) as made:
+        assert torch.equal(made.train(0, 0)[0], batches(dataset).train(0, 0)[0])
+    for end in resolve(name.replace(":load", ":Mine")).through_socket.__defaults__[0][1]:
+        end.close()

@@ -1,13 +1,15 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
 from maskconv.data import load_dataset
+from maskconv.data.sources.layouts import list_images
 from maskconv.utils.errors import UserError
 
 
-def load(root):
-    return load_dataset("folder", str(root), image_size=8)
+def load(root, **options):
+    return load_dataset("folder", str(root), image_size=8, **options)
 
 
 @pytest.fixture
@@ -109,3 +111,74 @@ def test_unclear_columns_are_refused(flat, header, message):
     (root / "labels.csv").write_text("\n".join([header, *map(",".join, rows)]))
     with pytest.raises(UserError, match=message):
         load(root)
+
+
+def listed(tmp_path, files, rows, name="labels.csv"):
+    """The files that a table of `rows` gets, in the order of their names."""
+    for file in files:
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).touch()
+    (tmp_path / name).write_text("file,label\n" + "".join(f"{row},{n % 2}\n" for n, row in enumerate(rows)))
+    return sorted(Path(file).relative_to(tmp_path).as_posix() for file in list_images(tmp_path).files)
+
+
+def each(*patterns, count=6):
+    return [pattern.format(number) for pattern in patterns for number in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("meant", "others", "rows", "table"),
+    [
+        (each("{}.png"), each("old/train/{}.png", "train/{}.png"), each("{}.png"), "labels.csv"),
+        (each("{}.png"), each("old/{}.png"), each("{}"), "labels.csv"),
+        (each("train/{}.png"), each("{}.png"), each("{}.png"), "train/metadata.csv"),
+        (each("train/{}.png"), each("test/{}.png"), each("{}"), "train.csv"),
+        (each("aB{}.png", "Ab{}.png"), [], each("aB{}.png", "Ab{}.png"), "labels.csv"),
+        (each("all/aB{}.png", "all/Ab{}.png"), [], each("aB{}", "Ab{}"), "labels.csv"),
+        (each("all/{}.JPG"), [], each("All/{}.jpg"), "labels.csv"),
+        (each("one/a{}.png", "two/b{}.png"), [], each("a{}", "b{}"), "labels.csv"),
+        (each("{0}/a{0}.png"), [], each("a{}.png"), "labels.csv"),
+        (each("a/x/{}.png", "b/x/{}.png"), [], each("/home/me/a/x/{}.png", "/home/me/b/x/{}.png"), "labels.csv"),
+        (each("x/{}.png"), each("old/x/{}.png"), each("project/x/{}.png"), "labels.csv"),
+    ],
+)
+def test_each_row_gets_the_file_that_it_means(tmp_path, meant, others, rows, table):
+    assert listed(tmp_path, meant + others, rows, table) == sorted(meant)
+
+
+@pytest.mark.parametrize(
+    ("files", "rows", "namesake", "missing"),
+    [
+        (each("a/x/{}.png", "b/x/{}.png"), each("a/x/{}.png", "b/x/{}.png"), "a/x/9.png", "b/x/9.png"),
+        (each("a/x/{}.png", "b/x/{}.png"), each("D:/a/x/{}.png", "D:/b/x/{}.png"), "a/x/9.png", "D:/b/x/9.png"),
+        (each("{}.png"), each("{}.png"), "old/9.png", "9.png"),
+        (each("{}.png"), each("{}.png"), "9.png", "gone/9.png"),
+        (each("x/{}.png"), each("x/{}.png"), "9.png", "x/9.png"),
+        (each("x/{}.png"), each("x/{}.png"), "old/x/9.png", "x/9.png"),
+        (each("x/{}.png"), each("x/{}.png"), "x/9.jpg", "x/9.png"),
+        (each("x/{}.png"), each("{}"), "old/9.png", "9"),
+        (each("train/{}.png", "test/{}.png", count=2), ["0", "1"], "test/9.png", "9"),
+        (each("x/{}.png"), [*each("x/{}.png"), "x/a9.png", "x/1.png"], "x/a9.png", "x/A9.png"),
+    ],
+)
+def test_a_missing_image_is_never_replaced_by_a_namesake(tmp_path, files, rows, namesake, missing):
+    with pytest.raises(UserError, match=missing):
+        listed(tmp_path, [*files, namesake], [*rows, missing])
+
+
+@pytest.mark.parametrize("labels", [("a", "A"), ("x2", "x²"), ("é", "e\u0301"), ("ss", "ß")])
+def test_labels_that_may_be_one_class_or_two_need_the_key_that_says_which(flat, labels):
+    root, rows = flat
+    lines = [f"{row[0]},{label}" for row, label in zip(rows, [labels[0], *labels, "z"] * 3, strict=True)]
+    (root / "labels.csv").write_text("\n".join(["image,label", *lines]), encoding="utf-8")
+    with pytest.raises(UserError, match=r"Line 4 .* Line 2 .*data\.spelling=keep"):
+        load(root)
+    assert set(load(root, spelling="keep").classes) == {*labels, "z"}
+    assert set(load(root, spelling="merge").classes) == {labels[0], "z"}
+
+
+def test_a_label_with_one_spelling_stays_as_it_is_written(flat):
+    root, rows = flat
+    lines = [f"{row[0]},{label}" for row, label in zip(rows, ["m²", "①"] * 6, strict=True)]
+    (root / "labels.csv").write_text("\n".join(["image,label", *lines]), encoding="utf-8")
+    assert load(root).classes == ("m²", "①")

@@ -52,6 +52,13 @@ def doubled(input, weight, bias):
 
 def load():
     return [torch.utils.data.TensorDataset(torch.randn(24, 3, 12, 12), torch.arange(24) % 3) for _ in range(2)]
+
+
+def photos():
+    from torchvision import datasets, transforms as T
+
+    steps = T.Compose([T.Resize((14, 16)), T.CenterCrop(12), T.ToTensor(), T.Normalize(0.5, 0.25)])
+    return torch.utils.data.random_split(datasets.ImageFolder("photos/train", steps), [0.75, 0.25])
 """
 
 
@@ -92,7 +99,8 @@ def here(project, tmp_path, monkeypatch):
     monkeypatch.delenv("MASKCONV_DATA", raising=False)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
-    sys.modules.pop("mine", None)
+    for name in ("mine", "nets", "nets.helper"):
+        sys.modules.pop(name, None)
 
 
 @pytest.fixture
@@ -348,3 +356,120 @@ def test_a_convolution_that_is_not_the_stock_one_is_exported_only_whole(evaluate
     assert main(["export", str(folder), "--run-code"]) == 0
     assert list(json.loads((folder / "export/model.json").read_bytes())["files"]) == ["model.onnx"]
     assert_as_in_training(evaluated(folder / "export"), folder)
+
+
+def without_roster(folder):
+    """As an earlier release stored it."""
+    checkpoint = read_checkpoint(folder / "checkpoint.pt")
+    del checkpoint["roster"]
+    for key in ("from_pixels", "background", "pixel_range", "steps"):
+        del checkpoint["preprocessing"][key]
+    save_checkpoint(folder, checkpoint)
+
+
+def add_photo(path):
+    Image.fromarray(np.random.RandomState(1).randint(0, 256, (20, 40, 3), np.uint8)).save(path)
+
+
+@pytest.mark.parametrize("stream", ["false", "true"])
+def test_the_held_out_images_stay_the_same_when_the_folder_changes(evaluated, refused, stream):
+    folder, _ = train("model.name=mine:Net", "data=folder", "data.root=photos/train", f"data.stream={stream}")
+    assert main(["export", str(folder), "-f", "state_dict", "--run-code", "--output", "release"]) == 0
+    shutil.copytree("photos/train", "copy")
+    Path("copy/red/0.png").rename("copy/red/renamed.png")
+    add_photo("photos/train/green/00.png")
+    for arguments in ([folder], ["release", "--root", "photos/train"], ["release", "--data", "copy"]):
+        assert_as_in_training(found := evaluated(*arguments, "--run-code"), folder)
+    assert found["data"] == "all of copy, without 38 training images"
+    assert evaluated(folder, "--run-code", "--data", "photos/train")["images"] == 11
+    shutil.rmtree("photos/train/red")
+    assert "of the 10 images that this run held out" in refused("evaluate", folder, "--run-code")
+
+
+def test_training_images_are_scored_only_when_they_alone_are_given(evaluated, refused):
+    Path("photos/train/red/0.png").rename("photos/test/red/moved.png")
+    assert_as_in_training(evaluated("run"))
+    assert evaluated("run", "--data", "photos/train")["data"] == "the training images in photos/train"
+    shutil.rmtree("photos/test")
+    assert "only this run's training images" in refused("evaluate", "run")
+
+
+def test_an_earlier_run_is_evaluated_only_while_its_hold_out_can_be_repeated(evaluated, refused):
+    folder, _ = train("model.name=mine:Net", "data=folder", "data.root=photos/train")
+    without_roster(folder)
+    shutil.copytree("photos/train", "copy")
+    for arguments in ([], ["--data", "copy"]):
+        assert_as_in_training(evaluated(folder, "--run-code", *arguments), folder)
+    add_photo("photos/train/green/00.png")
+    assert_as_in_training(evaluated(folder, "--run-code", "--data", "copy"), folder)
+    for arguments in ([], ["--data", "photos/train"]):
+        assert "has changed since this run" in refused("evaluate", folder, "--run-code", *arguments)
+    assert evaluated(folder, "--run-code", "--data", "photos/test")["images"] == 15
+
+
+@pytest.mark.parametrize("is_earlier", [False, True])
+def test_a_datasets_own_split_and_resizing_are_repeated(evaluated, refused, is_earlier):
+    folder, _ = train("model.name=mine:Net", "data.name=mine:photos")
+    if is_earlier:
+        without_roster(folder)
+    assert_as_in_training(evaluated(folder, "--run-code"), folder)
+    assert main(["export", str(folder), "-f", "state_dict", "--run-code"]) == 0
+    photo = Path("photos/train/=blue/0.png").resolve()
+    expected = resolve("mine:photos")()[0].dataset[0][0][None]
+    torch.testing.assert_close(open_classifier(folder, run_code=True).run.preprocessing([photo]), expected)
+    torch.testing.assert_close(run_readme(folder / "export", photo)[0], expected)
+    add_photo("photos/train/green/00.png")
+    assert "no longer the one that this run was tested on" in refused("evaluate", folder, "--run-code")
+    if not is_earlier:
+        found = evaluated(folder, "--run-code", "--data", "mine:photos")
+        assert "without" in found["data"]
+
+
+def test_evaluate_takes_the_folders_that_training_took(evaluated):
+    for split in ("train", "test"):
+        Path("photos", split, "train").mkdir()
+        Path("photos", split, "red").rename(Path("photos", split, "train", "diesel"))
+    for file in Path("photos/test/green").iterdir():
+        file.unlink()
+    folder, _ = train("model.name=mine:Net", "data=folder", "data.root=photos")
+    assert_as_in_training(evaluated(folder, "--run-code", "--data", "photos/test"), folder)
+
+
+def test_two_classes_are_not_merged_into_one_of_the_models(refused):
+    if Path("photos/test/RED").exists():
+        pytest.skip("the file system ignores letter case")
+    shutil.copytree("photos/test/green", "photos/test/RED")
+    assert "both 'RED' and 'red'" in refused("evaluate", "run", "--data", "photos/test")
+
+
+def test_deep_images_are_read_as_in_training_or_refused(evaluated, refused):
+    for file in Path("photos").rglob("*.png"):
+        Image.fromarray(7000 + np.asarray(Image.open(file))[..., 0].astype(np.uint16)).save(file)
+    assert "16-bit" in refused("evaluate", "run", "--data", "photos/test")
+    assert "--pixel-range" in refused("predict", "run", "photos/test")
+    assert evaluated("run", "--data", "photos/test", "--pixel-range", "7000,7255")["images"] == 15
+    folder, _ = train("model.name=mine:Net", "data=folder", "data.root=photos", "data.pixel_range=[7000,7255]")
+    assert main(["export", str(folder), "-f", "state_dict", "--run-code"]) == 0
+    assert_as_in_training(evaluated(folder / "export", "--run-code", "--data", "photos/test"), folder)
+    photo = Path("photos/test/red/0.png").resolve()
+    expected = load_trained(folder, run_code=True).preprocessing([photo])
+    torch.testing.assert_close(run_readme(folder / "export", photo)[0], expected, atol=1e-4, rtol=0)
+
+
+def test_the_readme_lays_a_transparent_image_on_the_runs_ground():
+    Image.fromarray(np.random.RandomState(0).randint(0, 256, (20, 40, 4), np.uint8)).save(
+        file := Path("a.png").resolve()
+    )
+    torch.testing.assert_close(run_readme("run/export", file)[0], open_classifier("run").run.preprocessing([file]))
+
+
+@pytest.mark.parametrize("file", ["net_v1.2.py", "my nets/json.py", "nets/NET-2.PY"])
+def test_the_readme_runs_for_any_file_name(file):
+    Path(file).parent.mkdir(exist_ok=True)
+    Path(file).write_text(OWN + "\nfrom . import helper" * file.startswith("nets"))
+    for name in ("__init__", "helper") if file.startswith("nets") else ():
+        Path(f"nets/{name}.py").touch()
+    folder, _ = train(f"model.name='{file}:Net'", "data=folder", "data.root=photos", "epochs=0")
+    assert main(["export", str(folder), "-f", "state_dict", "--run-code"]) == 0
+    images, (logits,) = run_readme(folder / "export")
+    torch.testing.assert_close(logits, load_trained(folder, run_code=True).model(images))
