@@ -58,9 +58,10 @@ def forget_edited() -> None:
     is_same = all(file_digest(file) == digest for files in opened.values() for file, digest in files.items())
     if is_same and all(_code(file) == code for file, code in _read.items()):
         return
+    known = set(_read).union(*opened.values())  # a module that is imported by a computed name shows only as opened
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if name != "__main__" and isinstance(file, str) and Path(file).resolve() in _read:
+        if name != "__main__" and isinstance(file, str) and Path(file).resolve() in known:
             del sys.modules[name]
             Path(importlib.util.cache_from_source(file)).unlink(missing_ok=True)  # it knows times only to the second
     _read.clear()
