@@ -100,14 +100,10 @@ class Dataset:
     files: Sequence[str] = ()
     sampled_fingerprint: str | None = None
 
-    @property
-    def from_files(self) -> bool:
-        return self.steps is not None
-
     def preprocessing(self, resize: int | None = None) -> Preprocessing:
         return Preprocessing(
             *(self.train.images.shape[-1], self.mean, self.std, resize, self.stored_size),
-            *(self.from_files, self.is_pixels, self.decoder.background),
+            *(self.steps is not None, self.is_pixels, self.decoder.background),
             pixel_range=self.decoder.pixel_range or ("full" if self.has_deep_images else None),
             steps=list(self.steps or ()),
         )
@@ -117,11 +113,9 @@ class Dataset:
         return replace(self, fingerprint=refined(self.fingerprint, detail), sampled_fingerprint=sampled)
 
 
-def make_dataset(name: str, train: Split, test: Split, classes: Sequence[str], generated: bool = False) -> Dataset:
+def make_dataset(name: str, train: Split, test: Split, classes: Sequence[str]) -> Dataset:
     mean, std = channel_statistics(train.images)
-    return Dataset(
-        name, train, test, tuple(classes), mean, std, fingerprint(train, test, classes, mean, std), generated
-    )
+    return Dataset(name, train, test, tuple(classes), mean, std, fingerprint(train, test, classes, mean, std))
 
 
 def fingerprint(train: Split, test: Split, classes: Sequence[str], mean: Channels, std: Channels) -> str:
@@ -157,6 +151,10 @@ def balanced_sample(split: Kind, limit: int | None) -> Kind:
         return split
     shuffled, labels, turn = _deal(split, seed=0)
     return split.take(torch.from_numpy(np.sort(shuffled[np.lexsort((labels, turn))[:limit]])))
+
+
+def random_sample(split: Kind, count: int) -> Kind:
+    return split.take(torch.from_numpy(np.sort(_deal(split, seed=0)[0][:count])))
 
 
 def hold_out(split: Kind, share: float) -> tuple[Kind, Kind]:

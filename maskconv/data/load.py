@@ -98,7 +98,7 @@ def _load(name: str, root: str | None, request: Request) -> Dataset:
             raise UserError(f"{setting} is {path}, which {fault}. Give {_LAYOUTS}.")
         return load_listed(path, listing, request)
     if name == "synthetic":
-        dataset = synthetic.generate(side, *request.limits)
+        dataset = replace(synthetic.generate(side, *request.limits), generated=True)
     else:
         dataset = load_cifar(CIFARS[name], path, setting)
         if any(request.limits):

@@ -120,7 +120,7 @@ def _own_folder(run: TrainedRun, data: DataConfig, path: Path, limit: int | None
     run = run.with_steps(pixel_range=run.preprocessing.pixel_range or "full")
     if roster is None and not (listing.test or only_tests):
         dataset = _as_trained(run, replace(data, root=str(path)))
-        if (roster := dataset and dataset.roster) is None:
+        if (roster := dataset.roster if dataset else None) is None:
             raise UserError(
                 f"{path} has changed since this run, whose release did not store which images it held out. Put the "
                 "folder back as it was, or give other images with --data."

@@ -63,7 +63,7 @@ class TrainedRun:
                 return Preprocessing(side, self.mean, self.std, from_files=side == IMAGE_SIZE, background=None)
             stored_size = IMAGE_SIZE if data.name in CIFARS and data.image_size != IMAGE_SIZE else None
             return Preprocessing(data.image_size, self.mean, self.std, data.resize, stored_size, background=None)
-        earlier = {"background": None, "from_pixels": self.steps.get("from_files", True)}
+        earlier: dict[str, Any] = {"background": None, "from_pixels": self.steps.get("from_files", True)}
         stored = Preprocessing(**earlier | self.steps)
         if "steps" in self.steps or not (stored.from_files and data and is_own(data.name)):
             return stored

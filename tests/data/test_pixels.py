@@ -99,6 +99,12 @@ def test_a_narrow_range_is_refused_until_it_is_declared_and_then_keeps_every_lev
     np.testing.assert_allclose(found, (values - black) / (white - black) * 255, atol=1e-4)
 
 
+def test_a_deep_image_written_as_text_is_not_taken_for_bytes():
+    values = RANDOM.randint(256, size=(8, 8, 3))
+    text = " ".join(map(str, 257 * values.ravel()))
+    assert np.array_equal(pixels(io.BytesIO(f"P3 8 8 65535\n{text}\n".encode())), values)
+
+
 @pytest.mark.parametrize(("dtype", "black", "white"), [(np.int32, -1000, 400), (np.float32, 0, 0.5)])
 def test_a_declared_range_admits_signed_and_floating_point_files(dtype, black, white):
     values = np.linspace(black, 2 * white - black, 64).reshape(8, 8).astype(dtype)

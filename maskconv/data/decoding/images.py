@@ -23,7 +23,9 @@ File = StrPath | IO[bytes]
 Range = Sequence[float] | str | None
 
 _DEPTH = "maskconv depth"  # a key of `Image.info`
-_TURNS = dict(zip(range(2, 9), map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), strict=True))  # by EXIF orientation
+# For each EXIF orientation from 2 to 8.
+_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+_OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
 class Depth(NamedTuple):
@@ -86,28 +88,28 @@ def _upright(image: Image.Image) -> Image.Image:
     """`ImageOps.exif_transpose` writes all tags again, and fails on any that is malformed."""
     image.load()
     with suppress(Exception):  # no orientation, or none that can be read
-        return image.transpose(_TURNS[image.getexif()[ExifTags.Base.Orientation]])
+        turn = dict(enumerate(_TURNS, 2))[image.getexif()[ExifTags.Base.Orientation]]
+        return image.transpose(Image.Transpose[turn])
     return image
 
 
 def _deep_colour(image: Any) -> np.ndarray | None:
     """H×W×3 of 16 bits. Pillow keeps only a colour's high byte, so the file is decoded in both byte orders."""
-    tiles = [
-        ("raw", *tile[1:3], "RGB;16B") if tile[3] == ("RGB", 65535) else tile for tile in vars(image).get("tile", ())
-    ]
-    if not tiles or not re.search(r"^\(?'(RGB[AXa]?|LA|R);16[BLN]", repr(tiles[0][3])):
+    tiles = getattr(image, "tile", [])  # gone once the image is loaded
+    if tiles and tiles[0].codec_name == "ppm" and tiles[0].args == ("RGB", 65535):  # which Pillow would round
+        tiles = [tiles[0]._replace(codec_name="raw", args="RGB;16B")]
+    stored = [(tile.args,) if isinstance(tile.args, str) else tile.args for tile in tiles]
+    if not (stored and stored[0] and re.fullmatch("(RGB[AXa]?|LA|R);16[BLN]", str(stored[0][0]))):
         return None
+    # Grey with alpha has no other order, but read as RGBA its second channel is the low byte.
+    swapped = [("RGBA" if mode == "LA;16B" else mode[:-1] + _OTHER_ORDER[mode[-1]], *rest) for mode, *rest in stored]
     image.fp.seek(0)
     contents, halves = image.fp.read(), []
-    other = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
-    for order in (str, lambda mode: "RGBA" if mode == "LA;16B" else mode[:-3] + other[mode[-3:]]):
-        half: Any = Image.open(io.BytesIO(contents))
-        half.tile = [
-            type(stored)(*tile[:3], order(tile[3]) if isinstance(tile[3], str) else (order(tile[3][0]), *tile[3][1:]))
-            for stored, tile in zip(half.tile, tiles, strict=True)
-        ]
+    for arguments in (stored, swapped):
+        half = Image.open(io.BytesIO(contents))
+        half.tile = [tile._replace(args=each) for tile, each in zip(tiles, arguments, strict=True)]
         halves.append(np.asarray(_upright(half), np.uint16)[..., :3])
-    return halves[0] << 8 | (halves[1][..., 1:2] if tiles[0][3] == "LA;16B" else halves[1])
+    return halves[0] << 8 | (halves[1][..., 1:2] if stored[0][0] == "LA;16B" else halves[1])
 
 
 def _measure(values: np.ndarray, stores_16_bits: bool) -> Depth:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from maskconv.data.cache import cache_folder, sole_writer, stamp
-from maskconv.data.dataset import Dataset, Split, Stream, fingerprint, make_dataset, refined
+from maskconv.data.dataset import Dataset, Split, Stream, fingerprint, make_dataset, random_sample, refined
 from maskconv.data.decoding.images import Depth, check_depths, depth, square
 from maskconv.data.seeds import seed_all
 from maskconv.utils.calling import kept_random_state
@@ -72,12 +73,12 @@ def streamed(name: str, train: Stream, test: Stream, classes: Sequence[str], dec
     log.info("Streaming %d images. Memory holds only the next few batches.", len(train) + len(test))
     splits = [replace(split, source=split.source.for_any_order(split.rows)) for split in (train, test)]
     sizes = [bytes(part) for split in splits for part in (split.source.sizes(split.rows), split.labels.numpy())]
-    (first, second), is_deep = decode(*map(_some, splits, _SAMPLED))
+    (first, second), is_deep = decode(*map(random_sample, splits, _SAMPLED))
     sample = make_dataset(name, first, second, classes)
     sampled = refined(sample.fingerprint, *sizes)
     whole = refined(sampled, repr(decoding).encode(), *(bytes(split.digests().numpy()) for split in (train, test)))
-    fields = {"fingerprint": whole, "sampled_fingerprint": sampled, "has_deep_images": is_deep}
-    return replace(sample, train=splits[0], test=splits[1], **fields)  # type: ignore[arg-type]
+    dataset = replace(sample, train=splits[0], test=splits[1], has_deep_images=is_deep)
+    return replace(dataset, fingerprint=whole, sampled_fingerprint=sampled)
 
 
 def cached(key: str, files: Sequence[StrPath], make: Callable[[], Dataset], selection: bytes = b"") -> Dataset:
@@ -90,39 +91,27 @@ def cached(key: str, files: Sequence[StrPath], make: Callable[[], Dataset], sele
         if dataset := _read(path, signature, report=True):
             return dataset
         dataset = make()
-        contents = {key: getattr(dataset, key) for key in _CACHED} | {
-            "splits": [vars(dataset.train), vars(dataset.test)]
-        }
+        contents = {"signature": signature, "splits": [vars(dataset.train), vars(dataset.test)]}
         try:
-            save_tensors(path, {"signature": signature, **contents})
+            save_tensors(path, contents | {key: getattr(dataset, key) for key in _CACHED})
         except OSError as error:
-            remedy = (
-                "Set MASKCONV_CACHE to a writable folder with free space, or each run will decode the images again."
-            )
+            remedy = "Set MASKCONV_CACHE to a writable folder with free space, or each run will decode again."
             log.warning("Cannot write the cache %s (%s). %s", path, error.strerror or error, remedy)
     return dataset
 
 
 def _read(path: Path, signature: str, report: bool) -> Dataset | None:
     problem = "is damaged"
-    try:
+    with suppress(Exception):  # A damaged file can fail anywhere in the reader.
         stored = read_own_file(path)
         train, test = (Split(**split) for split in stored["splits"])
         if stored["signature"] != signature:
             problem = "is out of date, because the files have changed"
         elif stored["fingerprint"] == fingerprint(train, test, stored["classes"], stored["mean"], stored["std"]):
             return Dataset(train=train, test=test, **{key: stored[key] for key in _CACHED})
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return None
-    except Exception:  # A damaged file can fail anywhere in the reader.
-        pass
-    if report:
+    if report and os.access(path, os.R_OK):
         log.warning("The cache %s %s. Rebuilding it.", path, problem)
     return None
-
-
-def _some(split: Stream, count: int) -> Stream:
-    return split.take(torch.from_numpy(np.sort(np.random.RandomState(0).permutation(len(split))[:count])))
 
 
 def _decode(split: Stream, depths: dict[str, Depth]) -> Split:

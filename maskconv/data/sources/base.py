@@ -4,8 +4,8 @@ import copy
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -49,14 +49,12 @@ class Source(ABC):
         return self
 
 
-@dataclass(frozen=True)
-class Labelled:
+class Labelled(NamedTuple):
     source: Source
     labels: Sequence[int]
 
 
-@dataclass(frozen=True)
-class Listing:
+class Listing(NamedTuple):
     """A data set that has been found in `files`, and not yet decoded. It may lack a test set."""
 
     classes: tuple[str, ...]
@@ -98,7 +96,5 @@ class Files(Source):
 
 def list_files(classes: Sequence[str], train: list[tuple[str, int]], test: list[tuple[str, int]]) -> Listing:
     """From each image's path and label."""
-    first, second = (
-        Labelled(Files([path for path, _ in each]), [label for _, label in each]) for each in (train, test)
-    )
+    first, second = (Labelled(Files([path for path, _ in each]), [n for _, n in each]) for each in (train, test))
     return Listing(tuple(classes), first, second if test else None, [path for path, _ in train + test])

@@ -138,8 +138,7 @@ def _fetch(cifar: Cifar) -> Path:
             return archive
         try:
             for name, checksum in zip(SHARDS, cifar.checksums, strict=True):
-                if _sha256(folder / name) != checksum:
-                    _download_from_hub(cifar, folder / name, checksum)
+                _download_from_hub(cifar, folder / name, checksum)
             return folder
         except Exception as error:  # The clients' errors have no common base.
             log.info("Hugging Face gave no %s (%s). Trying %s.", cifar.name, reason := first_line(error), cifar.url)
@@ -155,6 +154,8 @@ def _fetch(cifar: Cifar) -> Path:
 
 
 def _download_from_hub(cifar: Cifar, path: Path, checksum: str) -> None:
+    if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == checksum:
+        return
     from huggingface_hub import hf_hub_download  # slow to import
 
     log.info("Downloading %s from Hugging Face.", path)
@@ -162,10 +163,6 @@ def _download_from_hub(cifar: Cifar, path: Path, checksum: str) -> None:
     with TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
         place = f"uoft-cs/{cifar.name}", f"{cifar.hub_folder}/{path.name}"
         file = Path(hf_hub_download(*place, repo_type="dataset", revision=cifar.revision, local_dir=scratch))
-        if _sha256(file) != checksum:
+        if hashlib.sha256(file.read_bytes()).hexdigest() != checksum:
             raise ValueError(f"{path.name} has the wrong SHA-256")
         file.replace(path)
-
-
-def _sha256(path: Path) -> str | None:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None

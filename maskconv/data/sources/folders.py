@@ -30,8 +30,7 @@ def child(folder: Path, name: str) -> Path | None:
 
 
 def subfolder(folder: Path, name: str) -> Path | None:
-    path = child(folder, name)
-    return path if path and path.is_dir() else None
+    return path if (path := child(folder, name)) and path.is_dir() else None
 
 
 def test_folder(root: Path) -> Path | None:

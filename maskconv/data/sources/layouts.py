@@ -42,14 +42,12 @@ def list_images(path: Path, training: bool = True, spelling: str | None = None) 
 
 
 def splits_of(listing: Listing, request: Request) -> tuple[Stream, Stream]:
-    train, test = (
-        each and Stream.of(each.source.decoded_by(request.decoder.read), each.labels, request.side)
-        for each in (listing.train, listing.test)
-    )
-    assert train is not None
-    if test is None:
-        log.info("The data has no labelled test set, so %.0f%% of each class is held out as one.", 100 * TEST_SHARE)
-    return (train, test) if test else hold_out(train, TEST_SHARE)
+    found = filter(None, (listing.train, listing.test))
+    train, *test = (Stream.of(each.decoded_by(request.decoder.read), labels, request.side) for each, labels in found)
+    if test:
+        return train, test[0]
+    log.info("The data has no labelled test set, so %.0f%% of each class is held out as one.", 100 * TEST_SHARE)
+    return hold_out(train, TEST_SHARE)
 
 
 def load_listed(path: Path, listing: Listing, request: Request) -> Dataset:
@@ -61,10 +59,8 @@ def load_listed(path: Path, listing: Listing, request: Request) -> Dataset:
     else:
         # A table's labels and splits change without its images' files changing.
         chosen = [bytes(values.numpy()) for split in (train, test) for values in (split.rows, split.labels)]
-        key, selection = (
-            f"{path} {request.side} {request.limits} {decoder}",
-            b"".join([repr(classes).encode(), *chosen]),
-        )
+        key = f"{path} {request.side} {request.limits} {decoder}"
+        selection = b"".join([repr(classes).encode(), *chosen])
         dataset = cached(key, listing.files, lambda: in_memory("folder", train, test, classes), selection)
     roster = Roster(train.digests(), whole[1].digests(), whole[1].labels, held_out=listing.test is None)
     return replace(dataset, decoder=decoder, roster=roster, files=listing.files)

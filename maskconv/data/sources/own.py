@@ -128,7 +128,7 @@ class Items(Source):
     def steps(self, scale: Scale) -> list[Step] | None:
         """What the Dataset does to an image. None unless these give its items, also for an image of another size."""
         inner = _innermost(self._dataset)
-        transform = getattr(inner, "transform", None)
+        transform: Any = getattr(inner, "transform", None)
         steps = [step for step in describe(transform) if step != TO_FLOATS or _is_float(self.tried[0])]
         noise = Image.fromarray(np.random.RandomState(0).randint(256, size=(5, 9, 3), dtype=np.uint8))
         given: list[Any] = []
@@ -141,7 +141,7 @@ class Items(Source):
             for row, probes in [*((row, False) for row in self._rows), (self._rows[0], True)]:
                 with reads_aside() as opened:
                     item = self._item(row)[0]
-                image = given[-1] if transform else item
+                image: Any = given[-1] if transform else item
                 expected = run_steps(steps, image.convert("RGB"))
                 if not _are_alike(scale.to_levels(item), expected) or not (probes or _has_size_of(image, opened)):
                     return None
@@ -207,9 +207,8 @@ def load_own(target: str, root: str | None, request: Request) -> Dataset:
             dataset = replace(make_dataset(target, first, second, _classes(*sources)), has_deep_images=is_deep)
         roster = Roster(train.digests(), test.digests(), test.labels, held_out=True)
     if scale.statistics:
-        dataset = replace(
-            dataset.refined(repr(scale.statistics).encode()), mean=scale.statistics[0], std=scale.statistics[1]
-        )
+        mean, std = scale.statistics
+        dataset = replace(dataset.refined(repr(scale.statistics).encode()), mean=mean, std=std)
     inner, decoder = _innermost(datasets[0]), request.decoder
     if isinstance(inner, DatasetFolder) or isinstance(sources[1].tried[0], Tensor):  # these have dropped the alpha
         decoder = replace(decoder, background=None)
@@ -234,8 +233,8 @@ def _is_float(image: Picture) -> bool:
 
 def _are_alike(first: Picture, second: Picture) -> bool:
     """To the rounding of 8 bits."""
-    one, other = (each.permute(1, 2, 0) if isinstance(each, Tensor) else each for each in (first, second))
-    return np.shape(one) == np.shape(other) and np.abs(np.asarray(one, float) - np.asarray(other, float)).mean() < 1
+    one, other = (np.asarray(each.permute(1, 2, 0) if isinstance(each, Tensor) else each) for each in (first, second))
+    return one.shape == other.shape and np.abs(one.astype(float) - other).mean() < 1
 
 
 def _has_size_of(image: Image.Image, opened: list[str]) -> bool:
@@ -249,7 +248,6 @@ def _has_size_of(image: Image.Image, opened: list[str]) -> bool:
 
 def _call(target: str, root: str | None) -> Sequence[Any]:
     load = resolve_callable("data.name", target)
-    wanted = "Name a function that returns a training and a test Dataset."
     arguments = {} if root is None else {"root": str(Path(root).expanduser())}
     check_call(f"data.name={target}, which gets `root` only if data.root is set,", load, **arguments)
     seed_all(0)  # so that a `random_split` is the same in every run and process
@@ -259,12 +257,10 @@ def _call(target: str, root: str | None) -> Sequence[Any]:
         pair = [pair[key] for key in ("train", "test", "val", "valid", "validation") if key in pair][:2]
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         found = f"{len(pair)} values" if isinstance(pair, tuple | list) else f"a {type(pair).__name__}"
-        raise UserError(f"data.name={target} returns {found}. {wanted} For a validation set, use data.validation.")
+        raise UserError(f"data.name={target} returns {found}. Return two Datasets; data.validation makes a third.")
     for dataset in pair:
         if isinstance(dataset, DataLoader):
-            raise UserError(
-                f"data.name={target} returns a DataLoader. Return its `dataset`: the run makes the batches."
-            )
+            raise UserError(f"data.name={target} returns a DataLoader. Return its `dataset`, without the batches.")
         indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
         if isinstance(dataset, IterableDataset | Tensor | np.ndarray) or not indexed:
             raise UserError(
@@ -290,11 +286,8 @@ def _innermost(dataset: Any) -> Any:
 
 def _places(dataset: Any) -> np.ndarray:
     """Each item's number in the innermost Dataset."""
-    return (
-        _places(dataset.dataset)[np.asarray(dataset.indices)]
-        if isinstance(dataset, Subset)
-        else np.arange(len(dataset))
-    )
+    is_part = isinstance(dataset, Subset)
+    return _places(dataset.dataset)[np.asarray(dataset.indices)] if is_part else np.arange(len(dataset))
 
 
 def _declared_labels(outer: Any) -> np.ndarray | None:

@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -182,16 +183,13 @@ def _read_labels(files: list[Path], known: tuple[str, list[str]] | None) -> tupl
             f"{files[0]} has the columns {', '.join(schema.names)}. It needs one column of images, as Hugging Face's "
             f"`Image` feature writes it, and one called {known[0] if known else 'label'}."
         )
-    values: list[Any] = []
-    counts = []
+    columns = []
     for file in files:
         with _reading(file):
-            column = _open(file).read(labels).column(labels[0]).to_pylist()
-        if odd := [value for value in column if not isinstance(value, int | str | None)]:
+            columns.append(_open(file).read(labels).column(labels[0]).to_pylist())
+        if odd := [value for value in columns[-1] if not isinstance(value, int | str | None)]:
             raise UserError(f"{file} has the label {odd[0]!r}. Give each image one class number or name.")
-        values += column
-        counts.append(len(column))
-    return Shards(files, images[0], counts), values, named.get(labels[0], [])
+    return Shards(files, images[0], list(map(len, columns))), list(chain(*columns)), named.get(labels[0], [])
 
 
 def _open(path: Path) -> Any:

@@ -21,7 +21,7 @@ def generate(image_size: int, train_size: int | None, test_size: int | None) -> 
     check_memory(train_size + test_size, image_size, "scale the batches with data.resize")
     train, test = _stripes(train_size, image_size, seed=0), _stripes(test_size, image_size, seed=1)
     classes = [f"{hue}_{direction}" for hue in HUES for direction in DIRECTIONS]
-    return make_dataset("synthetic", train, test, classes, generated=True)
+    return make_dataset("synthetic", train, test, classes)
 
 
 def _stripes(count: int, size: int, seed: int) -> Split:
