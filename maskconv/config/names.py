@@ -9,11 +9,12 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from maskconv.config.reads import inputs_of, watch_reads
+from maskconv.config.reads import MAIN, inputs_of, reads_of
 from maskconv.config.sources import hash_source, module_files, reached_files
 from maskconv.utils.errors import UserError
 
@@ -82,6 +83,12 @@ def inputs_of_part(target: str, later: bool = False) -> dict[str, str]:
     return {} if is_librarys else inputs_of(reached_files(files[-1]) if files else [], part, later)
 
 
+def reading_for(*names: str | None) -> AbstractContextManager[list[str]]:
+    """The files that the block opens are inputs of those of `names` that are the user's parts."""
+    sources = [name.rpartition(":")[0] for name in names if name and is_own(name)]
+    return reads_of([file for source in sources for file in _files(source)[-1:] or [MAIN] * (source == "__main__")])
+
+
 def last_edit(target: str) -> float:
     """When a file of those that `source_hash` covers was last written."""
     return max(file.stat().st_mtime for file in reached_files(_files(target.rpartition(":")[0])[-1]))
@@ -105,12 +112,12 @@ def _import(source: str) -> ModuleType:
         if str(folder) not in sys.path:
             sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
-    watch_reads()
     files = _files(source)
     for file in files[-1:]:
         hash_source(file)  # as it is now, when it is run
     try:
-        return _import_file(path) if _is_file(source) else importlib.import_module(source)
+        with reads_of(reached_files(files[-1]) if files else []):
+            return _import_file(path) if _is_file(source) else importlib.import_module(source)
     except SystemExit as error:
         raise UserError(f"{source} exits when imported. Put its script under `if __name__ == '__main__':`.") from error
     except Exception as error:

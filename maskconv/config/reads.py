@@ -13,10 +13,10 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,6 @@ from maskconv.config.sources import (
     code_of,
     file_digest,
     is_installed,
-    is_known,
     module_files,
     opened,
     reached_files,
@@ -39,23 +38,23 @@ _OURS = Path(__file__).resolve().parents[1]
 _EVERYONES = {*LIBRARIES, "numpy", "PIL", "pillow", *sys.stdlib_module_names}
 
 _written: set[Path] = set()
-_aside: list[list[str]] = []
-
-
-@functools.cache
-def watch_reads() -> None:
-    sys.addaudithook(_hear)
+_blocks: list[tuple[Sequence[Path], list[str]]] = []
 
 
 @contextmanager
-def reads_aside() -> Iterator[list[str]]:
-    """The files that the block opens go to this list, and count for no part. A Dataset has its own fingerprint."""
-    watch_reads()
-    _aside.append([])
+def reads_of(owners: Sequence[Path]) -> Iterator[list[str]]:
+    """The files that the block opens go to this list, and count for these source files. The innermost block wins."""
+    _listen()
+    _blocks.append((owners, []))
     try:
-        yield _aside[-1]
+        yield _blocks[-1][1]
     finally:
-        _aside.pop()
+        _blocks.pop()
+
+
+def reads_aside() -> AbstractContextManager[list[str]]:
+    """What the block opens counts for no part. Images have their own fingerprint."""
+    return reads_of([])
 
 
 def inputs_of(sources: list[Path], part: object, later: bool = False) -> dict[str, str]:
@@ -88,12 +87,17 @@ def digest_now(name: str, recorded: str) -> str:
     return file_digest(Path(place)) or (recorded if Path(place).is_absolute() else "")
 
 
+@functools.cache
+def _listen() -> None:
+    sys.addaudithook(_hear)
+
+
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("open", "os.rename") or isinstance(name := arguments[event == "os.rename"], int):
+    if not _blocks or event not in ("open", "os.rename") or isinstance(name := arguments[event == "os.rename"], int):
         return
-    for files in _aside:
-        files.append(os.fsdecode(name))
-    if _aside or (reader := _users_file(sys._getframe().f_back)) is None:
+    owners, names = _blocks[-1]
+    names.append(os.fsdecode(name))
+    if not owners:
         return
     with reads_aside(), suppress(OSError, ValueError):
         path = Path(os.fsdecode(name)).resolve()
@@ -101,23 +105,10 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
         is_lasting = path.is_relative_to(Path.cwd()) or (path.is_file() and path.parts[1] not in ("proc", "sys"))
         if event == "os.rename" or arguments[2] & (os.O_WRONLY | os.O_RDWR):
             _written.add(path)
-        elif is_lasting and _is_users(str(path)) and path not in opened.setdefault(reader, {}):
-            opened[reader][path] = file_digest(path)
-
-
-def _users_file(frame: FrameType | None) -> Path | None:
-    """That of the innermost frame of the user's, if maskconv called it."""
-    found = None
-    while frame is not None:
-        module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
-        if module.startswith("maskconv.") and found:
-            return found
-        if not found and module == "__main__" and "__file__" not in frame.f_globals:
-            found = MAIN
-        elif not found and not file.startswith("<") and (_is_users(file) or is_known(Path(file))):
-            found = Path(file).resolve()
-        frame = frame.f_back
-    return None
+        elif is_lasting and _is_users(str(path)):
+            for owner in owners:
+                if path not in opened.setdefault(owner, {}):
+                    opened[owner][path] = file_digest(path)
 
 
 @functools.cache

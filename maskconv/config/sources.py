@@ -25,10 +25,6 @@ def hash_source(path: Path) -> str:
     return hashlib.sha256("\0".join(_read[file] for file in reached_files(path)).encode()).hexdigest()[:16]
 
 
-def is_known(file: Path) -> bool:
-    return file in _read
-
-
 def code_of(file: Path) -> str:
     return _read[file] if file in _read else _code(file)
 

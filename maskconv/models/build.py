@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torchvision import models
 
-from maskconv.config.names import check_call, is_own, resolve_callable
+from maskconv.config.names import check_call, is_own, reading_for, resolve_callable
 from maskconv.models.cifar_resnet import BLOCKS_PER_STAGE, CifarResNet
 from maskconv.models.sources import read_weights
 from maskconv.models.weights import load_weights
@@ -101,7 +101,9 @@ def build_model(
 
 def _construct(name: str, classes: int, stem: str, arguments: Mapping[str, Any]) -> Any:
     if is_own(name):
-        return resolve_callable("model.name", name)(num_classes=classes, **arguments)
+        build = resolve_callable("model.name", name)
+        with reading_for(name):
+            return build(num_classes=classes, **arguments)
     if name in BLOCKS_PER_STAGE:
         return CifarResNet(BLOCKS_PER_STAGE[name], classes, imagenet_stem=stem == "imagenet", **arguments)
     if not has_stems(name):

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.utils import prune as torch_prune
 
 import maskconv
-from maskconv.config.names import check_call, is_own, resolve_callable
+from maskconv.config.names import check_call, is_own, reading_for, resolve_callable
+from maskconv.config.reads import reads_aside
 from maskconv.config.schema import OPTIONAL_KEYS, Config, MaskConfig
 from maskconv.conv import masked_layers
 from maskconv.data import Dataset
@@ -71,7 +72,8 @@ def starting_model(run: Run, session: Session) -> nn.Module:
         transform_input=False,
     )
     scale_residual_branches(model, config)
-    _check_fit(model, run.config, classes, side)
+    with reading_for(config.name):
+        _check_fit(model, run.config, classes, side)
     return model.to(hardware.device, memory_format=hardware.memory_format)  # type: ignore[call-overload]
 
 
@@ -180,19 +182,20 @@ def _masked_learner(model: nn.Module, run: Run, session: Session) -> Learner:
         maskconv.set_masks(model, maskconv.load_masks(Path(config.path).expanduser(), model))
     if config.compress or config.path is not None or not config.removes_weights:
         return Learner(model, optimizer)
-    schedule = maskconv.make_schedule(
-        _resolve(config, "schedule"),
-        model,
-        optimizer,
-        sparsity=config.sparsity,
-        steps=max(1, run.config.epochs * batches.per_epoch),  # with epochs=0, only its first masks are used
-        batches=_FirstBatches(batches, run.seed, config.score_batches),
-        generator=torch.Generator().manual_seed(run.seed),
-        # Second-order weights start at zero, where any score would remove them all.
-        exclude=[f"{name}.quadratic" for name in config.quadratic],
-        **_method(config),
-        **{key: value for key in OPTIONAL_KEYS if (value := getattr(config, key)) is not None},
-    )
+    with reading_for(config.score, config.budget, config.pattern, config.schedule):
+        schedule = maskconv.make_schedule(
+            _resolve(config, "schedule"),
+            model,
+            optimizer,
+            sparsity=config.sparsity,
+            steps=max(1, run.config.epochs * batches.per_epoch),  # with epochs=0, only its first masks are used
+            batches=_FirstBatches(batches, run.seed, config.score_batches),
+            generator=torch.Generator().manual_seed(run.seed),
+            # Second-order weights start at zero, where any score would remove them all.
+            exclude=[f"{name}.quadratic" for name in config.quadratic],
+            **_method(config),
+            **{key: value for key in OPTIONAL_KEYS if (value := getattr(config, key)) is not None},
+        )
     return Learner(model, optimizer, schedule)
 
 
@@ -205,7 +208,10 @@ class _FirstBatches:
     count: int
 
     def __iter__(self) -> Iterator[Batch]:
-        return (self.batches.train(self.seed, step) for step in range(self.count))
+        for step in range(self.count):
+            with reads_aside():
+                batch = self.batches.train(self.seed, step)
+            yield batch
 
 
 def _compressed_state(run: Run, session: Session) -> dict[str, Tensor]:

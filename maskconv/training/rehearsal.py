@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import maskconv
-from maskconv.config.names import is_own, resolve_callable
+from maskconv.config.names import is_own, reading_for, resolve_callable
 from maskconv.data.batches import Batch
 from maskconv.runs.checkpoints import has_checkpoint
 from maskconv.runs.identity import Run
@@ -42,16 +42,22 @@ def rehearse(runs: list[Run], session: Session) -> None:
 
 def _try_recipe(run: Run, session: Session) -> None:
     """Take one step of the stock model with the user's own parts."""
-    config, hardware = run.config, session.hardware
+    config = run.config
     steps = config.epochs * session.batches.per_epoch
-    rate = learning_rates(config.optimizer, steps)
-    for step in (*range(0, steps, 1 + steps // _RATES_TRIED), *range(steps)[-1:]):
-        rate(step)
+    with reading_for(config.optimizer.schedule):
+        rate = learning_rates(config.optimizer, steps)
+        for step in (*range(0, steps, 1 + steps // _RATES_TRIED), *range(steps)[-1:]):
+            rate(step)
     if not (any(map(is_own, (config.model.name, config.optimizer.name, config.loss))) or config.optimizer.arguments):
         return
-    model = starting_model(run, session)
+    model, batch = starting_model(run, session), _batch(run, session, 0)
+    with reading_for(config.model.name, config.optimizer.name, config.loss):
+        _take_step(model, batch, run, session)
+
+
+def _take_step(model: nn.Module, batch: Batch, run: Run, session: Session) -> None:
+    config, hardware, (images, targets) = run.config, session.hardware, batch
     optimizer, measure = build_optimizer(model, config.optimizer), build_loss(config, hardware.device)
-    images, targets = _batch(run, session, 0)
     with hardware.autocast():
         logits = model(images)
         check_logits(logits, images, len(session.dataset.classes), config.model.name)
@@ -99,7 +105,7 @@ def _try_mask(run: Run, session: Session) -> None:
         session.world.from_leader(lambda: _audit(run, session))
     learner = build_learner(run, session)
     if learner.schedule is not None and any(map(is_own, (mask.score, mask.budget, mask.pattern))):
-        with blame(mask):
+        with blame(mask), reading_for(mask.score, mask.budget, mask.pattern):
             learner.schedule.method.masks()  # the schedule itself may first ask after hours
 
     def twin() -> None:
@@ -150,8 +156,9 @@ def _unused_arguments(layers: Iterable[Any]) -> list[str]:
 
 def _pass_through(model: nn.Module, run: Run, session: Session) -> None:
     """Forward and backward, in eval mode so that the model stays as it is."""
-    with session.hardware.autocast():
-        logits = model.eval()(_batch(run, session, 0)[0])
+    images = _batch(run, session, 0)[0]
+    with session.hardware.autocast(), reading_for(run.config.mask.conv):
+        logits = model.eval()(images)
     logits.sum().backward()
     model.train().zero_grad()
 

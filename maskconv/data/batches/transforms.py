@@ -11,7 +11,7 @@ from torch import Tensor
 from torchvision.transforms import v2
 
 from maskconv.config.data import AugmentConfig
-from maskconv.config.names import check_call, is_own, resolve_callable
+from maskconv.config.names import check_call, is_own, reading_for, resolve_callable
 from maskconv.data.decoding.images import Decoder, Picture, square
 from maskconv.data.sources.scales import normalisation
 from maskconv.data.user_code import as_picture, running
@@ -92,7 +92,7 @@ class Transforms:
         named: Any = resolve_callable("augment.transform", target)
         if inspect.isclass(named) or (inspect.isfunction(named) and _needs_no_image(named, arguments)):
             check_call(self._what, named, **arguments)
-            with running(self._what):
+            with running(self._what), reading_for(target):
                 named, arguments = named(**arguments), {}
         if callable(named):
             check_call(self._what, getattr(named, "forward", named), "image", **arguments)
