@@ -36,6 +36,8 @@ MAIN = Path("__main__")  # stands for a notebook, which has no file
 _OURS = Path(__file__).resolve().parents[1]
 # The built-in parts depend on these just as much.
 _EVERYONES = {*LIBRARIES, "numpy", "PIL", "pillow", *sys.stdlib_module_names}
+# The readers of these files are compiled, so Python does not hear them open one.
+_OPENED_UNHEARD = (".safetensors", ".h5", ".hdf5", ".onnx", ".pt", ".parquet", ".png", ".jpg", ".tif")
 
 _written: set[Path] = set()
 _blocks: list[tuple[Sequence[Path], list[str]]] = []
@@ -69,6 +71,8 @@ def inputs_of(sources: list[Path], part: object, later: bool = False) -> dict[st
         names, loads_by_name = _named_modules(code_of(file))
         if not (later and file in sources):
             found |= {f"package {top}": _package_digest(top) for top in names if _is_package(top)}
+        if not later:
+            found |= named_files(code_of(file), file.parent)
         read = {path: digest for path, digest in opened.get(file, {}).items() if path not in _written}
         # A module that was loaded earlier is not opened again.
         for module in [path for path in read if path.suffix == ".py"] + (_loaded_beside(file) if loads_by_name else []):
@@ -76,6 +80,15 @@ def inputs_of(sources: list[Path], part: object, later: bool = False) -> dict[st
             read |= {other: file_digest(other, code_of(other)) for other in reached_files(module)}
         found |= {f"file {_place(path)}": digest for path, digest in read.items() if path not in sources}
     return found
+
+
+def named_files(code: str, folder: Path = Path()) -> dict[str, str]:
+    """As `inputs_of`, for the files of compiled readers that a string in `code` names, from here or from `folder`."""
+    texts = [node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant)]
+    names = [text for text in texts if isinstance(text, str) and text.lower().endswith(_OPENED_UNHEARD)]
+    paths = [base / os.path.expanduser(name) for name in names for base in (Path(), folder)]  # noqa: PTH111
+    files = {path.resolve() for path in filter(os.path.isfile, paths)} - _written
+    return {f"file {_place(file)}": file_digest(file) for file in files}
 
 
 def digest_now(name: str, recorded: str) -> str:

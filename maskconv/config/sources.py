@@ -34,8 +34,13 @@ def file_digest(file: Path, code: str | None = None) -> str:
     try:
         if not file.is_file():
             return ""
-        contents = (code or _code(file)).encode() if file.suffix == ".py" else file.read_bytes()
-        return hashlib.sha256(contents).hexdigest()[:16]
+        if file.suffix == ".py":
+            return hashlib.sha256((code or _code(file)).encode()).hexdigest()[:16]
+        digest = hashlib.sha256()
+        with file.open("rb") as contents:
+            while part := contents.read(2**20):  # it may be a whole data set
+                digest.update(part)
+        return digest.hexdigest()[:16]
     except OSError:
         return ""
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from maskconv.config.names import inputs_of_part, source_hash
-from maskconv.config.reads import digest_now
+from maskconv.config.reads import digest_now, named_files
 from maskconv.utils.files import write_text
 
 INPUTS_FILE = "inputs.json"
@@ -26,7 +26,8 @@ class Part:
 
 def find_part(target: str, arguments: object, output: Path) -> Part:
     """With the revision whose runs in `output` depended on nothing that has changed since, or else a new one."""
-    identity, inputs = _hash([source_hash(target) or target, arguments]), inputs_of_part(target)
+    identity = _hash([source_hash(target) or target, arguments])
+    inputs = inputs_of_part(target) | named_files(repr(arguments))
     stored = [entry for path in output.glob(f"*/{INPUTS_FILE}") if (entry := _read(path).get(identity))]
     pairs = {pair for entry in stored for pair in entry["inputs"].items()}
     now = {(name, then): inputs.get(name) or digest_now(name, then) for name, then in pairs}

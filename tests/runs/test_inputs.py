@@ -6,6 +6,8 @@ import types
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from maskconv.config import sources
 from maskconv.training.experiment import train_arms
@@ -66,6 +68,17 @@ def test_a_change_makes_a_new_run_and_its_undoing_finds_the_old(width, top, expr
         if new_process or "widths" in top:
             restart()
         assert width() == (value, runs)
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_weights_that_compiled_code_opens_count(width, is_argument):
+    expression = f"len(load_file({'file' if is_argument else repr('start.safetensors')})['bias'])"
+    code = NET.format(top="from safetensors.torch import load_file", width=expression)
+    Path("a_net.py").write_text(code.replace("build(num_classes)", "build(num_classes, file=None)"))
+    for value, runs in ((4, 1), (6, 2), (4, 2)):
+        save_file({"bias": torch.zeros(value)}, "start.safetensors")
+        restart()
+        assert width(*["+model.arguments.file=start.safetensors"] * is_argument) == (value, runs)
 
 
 def test_a_package_counts_by_its_version_and_by_those_of_its_requirements(width):
