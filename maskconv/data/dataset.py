@@ -102,8 +102,14 @@ class Dataset:
 
     def preprocessing(self, resize: int | None = None) -> Preprocessing:
         return Preprocessing(
-            *(self.train.images.shape[-1], self.mean, self.std, resize, self.stored_size),
-            *(self.steps is not None, self.is_pixels, self.decoder.background),
+            self.train.images.shape[-1],
+            self.mean,
+            self.std,
+            resize,
+            self.stored_size,
+            from_files=self.steps is not None,
+            from_pixels=self.is_pixels,
+            background=self.decoder.background,
             pixel_range=self.decoder.pixel_range or ("full" if self.has_deep_images else None),
             steps=list(self.steps or ()),
         )

@@ -210,7 +210,7 @@ def load(root):
 
 def folder_dataset(own, root, steps, first=None):
     source = FOLDERS.format(first or "copy()", "Own" if first else "datasets.ImageFolder", steps)
-    return load_dataset(own(source, "load"), str(root), image_size=8)
+    return load_dataset(own(source, "load"), str(root), image_size=8, fit="crop")
 
 
 @pytest.mark.parametrize(
@@ -221,6 +221,8 @@ def folder_dataset(own, root, steps, first=None):
         ("v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Resize((8, 8))", None),
         ("T.Resize((8, 8)), T.PILToTensor()", None),
         ("T.Resize((9, 12))", None),
+        ("T.CenterCrop((9, 12)), T.ToTensor()", None),
+        ("T.Resize(10), T.CenterCrop((13, 8)), T.PILToTensor()", None),
         ("T.Grayscale(), T.Resize((8, 8)), T.ToTensor()", None),
         ("T.Resize((8, 8)), T.ToTensor()", "convert('L')"),
         ("T.Lambda(lambda image: image.convert('RGB')), T.Resize((8, 8)), T.ToTensor()", "copy()"),

@@ -85,10 +85,8 @@ def cached(key: str, files: Sequence[StrPath], make: Callable[[], Dataset], sele
     """What `make` gives, from the cache unless one of `files` has changed, come or gone, or `selection` has."""
     path = cache_folder() / f"decoded-{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}-v{CACHE_VERSION}.pt"
     signature = hashlib.sha256(b"".join([selection, *map(stamp, files)])).hexdigest()
-    if dataset := _read(path, signature, report=False):
-        return dataset
     with sole_writer(path):
-        if dataset := _read(path, signature, report=True):
+        if dataset := _read(path, signature):
             return dataset
         dataset = make()
         contents = {"signature": signature, "splits": [vars(dataset.train), vars(dataset.test)]}
@@ -100,7 +98,7 @@ def cached(key: str, files: Sequence[StrPath], make: Callable[[], Dataset], sele
     return dataset
 
 
-def _read(path: Path, signature: str, report: bool) -> Dataset | None:
+def _read(path: Path, signature: str) -> Dataset | None:
     problem = "is damaged"
     with suppress(Exception):  # A damaged file can fail anywhere in the reader.
         stored = read_own_file(path)
@@ -109,7 +107,7 @@ def _read(path: Path, signature: str, report: bool) -> Dataset | None:
             problem = "is out of date, because the files have changed"
         elif stored["fingerprint"] == fingerprint(train, test, stored["classes"], stored["mean"], stored["std"]):
             return Dataset(train=train, test=test, **{key: stored[key] for key in _CACHED})
-    if report and os.access(path, os.R_OK):
+    if os.access(path, os.R_OK):
         log.warning("The cache %s %s. Rebuilding it.", path, problem)
     return None
 

@@ -29,27 +29,21 @@ def _versions(cifar: type[CIFAR10]) -> tuple[list[str], list[str]]:
 
 
 def unpacked_files(cifar: type[CIFAR10], folder: Path) -> list[Path]:
-    """The files of the archive that was unpacked into `folder`. Empty if there is none."""
-    lacking = None
-    for names in _versions(cifar):
-        found = {name: path for name in names if (path := child(folder, name)) and path.is_file()}
-        if len(found) == len(names):
-            return list(found.values())
-        if found.keys() & set(names[:-1]):
-            lacking = ", ".join(name for name in names if name not in found)
-    if lacking:
-        raise UserError(f"The copy in {folder} lacks {lacking}. Unpack the archive again.")
-    return []
+    """The archive's files in `folder`. Empty if it holds no batch."""
+    python, binary = _versions(cifar)
+    found = {name: path for name in python + binary if (path := child(folder, name)) and path.is_file()}
+    return list(found.values()) if found.keys() - {python[-1], binary[-1]} else []
 
 
 def read(cifar: type[CIFAR10], count: int, source: Path, files: list[Path]) -> Dataset:
     """`source` is a packed archive, or the folder of `files`. `count` is the number of classes."""
     python, binary = _versions(cifar)
     contents = _untar(source, python + binary) if source.is_file() else {f.name.lower(): f.read_bytes() for f in files}
-    if (names := next((each for each in (python, binary) if contents.keys() >= set(each)), None)) is None:
+    names = min(python, binary, key=lambda version: len(set(version) - contents.keys()))
+    if lacking := [name for name in names if name not in contents]:
         raise UserError(
-            f"{source} is not the cifar{count} archive, which holds {', '.join(python)}. "
-            "Choose the matching data=..., or unpack it if it holds class folders."
+            f"{source} is not the cifar{count} archive, as it lacks {', '.join(lacking)}. "
+            "Choose the matching data=..., or unpack it anew."
         )
     parts = []
     try:
