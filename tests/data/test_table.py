@@ -177,6 +177,16 @@ def test_labels_that_may_be_one_class_or_two_need_the_key_that_says_which(flat, 
     assert set(load(root, spelling="merge").classes) == {labels[0], "z"}
 
 
+@pytest.mark.parametrize("label", ["1,200", "1.200", "1 200"])
+def test_a_label_that_may_have_a_thousands_separator_needs_the_key(flat, label):
+    root, rows = flat
+    lines = [f"{row[0]};{name}" for row, name in zip(rows, ["2", label] * 6, strict=True)]
+    (root / "labels.csv").write_text("\n".join(["image;label", *lines]))
+    with pytest.raises(UserError, match=r"Line 3 .* thousands separator"):
+        load(root)
+    assert load(root, spelling="keep").classes == (label, "2")
+
+
 def test_a_label_with_one_spelling_stays_as_it_is_written(flat):
     root, rows = flat
     lines = [f"{row[0]},{label}" for row, label in zip(rows, ["m²", "①"] * 6, strict=True)]

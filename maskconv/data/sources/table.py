@@ -30,6 +30,7 @@ _LABEL_HEADERS = ("labels?", "(class|label|category)(name)?|target|species|breed
 _SPLIT_HEADERS = ("split|subset|set|partition",)
 _SPLIT_NAMES = {"train": "train", "training": "train", "testing": "test"} | {name: name for name in TEST_FOLDERS}
 _NUMBER = re.compile(r"-?\d+")
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}([,. ']\d{3})+")
 _MISSING = re.compile(r"|#?n/a|nan|null|#(div/0|name|null|num|ref|value)[!?]")
 
 Lines = Iterator[tuple[int, int, list[str]]]
@@ -110,6 +111,12 @@ def _spelt(rows: list[Row], spelling: str | None) -> list[Row]:
         counts = Counter(plain[row.label] for row in rows if row.split == "train")
         names = {fold(name): name for name in sorted(plain.values(), key=lambda name: (counts[name], name))}
         return [row._replace(label=names[fold(plain[row.label])]) for row in rows]
+    words = [row for row in rows if not _NUMBER.fullmatch(row.label)]
+    if spelling is None and 0 < len(words) < len(rows) and all(_GROUPED.fullmatch(row.label) for row in words):
+        raise UserError(
+            f"{words[0].place} has the label {words[0].label!r} among whole numbers. If that is a thousands separator, "
+            "save the column without it. If not, set data.spelling=keep."
+        )
     firsts: dict[str, Row] = {}
     for row in rows if spelling is None else ():
         if (first := firsts.setdefault(fold(plain[row.label]), row)).label != row.label:
