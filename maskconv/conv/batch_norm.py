@@ -12,6 +12,7 @@ from torch.jit import is_tracing
 
 from maskconv.kernels import batch_norm
 from maskconv.kernels.activation import IDENTITY, NONE, Activation
+from maskconv.kernels.cpu.norm_table import INVERSE_DEVIATION, PRODUCT_SUM, SHIFT
 from maskconv.kernels.interface import Norm
 from maskconv.utils.private import has_tangents, is_eager
 
@@ -90,12 +91,13 @@ def normalise(
 
     For a residual or an activation, the input must have its channels last.
     """
+    if residual is not None and activation.needs_residual:
+        residual = residual.clone()  # torch's sum would not keep it, so its owner may overwrite it
     output, table = _BatchNorm.apply(input, norm.gain, norm.offset, residual, activation, norm.epsilon)
     if norm.mean is not None and norm.variance is not None:
-        (mean, _, variance), count = batch_norm.statistics(table), input.numel() // input.shape[1]
         # The stock kernel leaves the buffers' versions alone, and a graph of its making may have saved them.
-        norm.mean.data.lerp_(mean, norm.momentum)
-        norm.variance.data.lerp_(variance * (count / (count - 1)), norm.momentum)
+        norm.mean.data.lerp_(table[SHIFT], norm.momentum)
+        norm.variance.data.lerp_(table[PRODUCT_SUM], norm.momentum)
     return output, table
 
 
@@ -110,7 +112,7 @@ class _BatchNorm(torch.autograd.Function):
         # After a sum, a ReLU's gradient follows from its output, which the next layer keeps anyway.
         kept: tuple[Tensor | None, ...] = None, None
         if residual is not None and activation.kind != NONE and not activation.precedes_sum:
-            kept = (output, None) if activation.is_relu else (None, residual)
+            kept = (None, residual) if activation.needs_residual else (output, None)
         ctx.save_for_backward(input, weight, None if activation.kind == NONE else bias, table, *kept)
         ctx.mark_non_differentiable(table)
         ctx.set_materialize_grads(False)
@@ -132,7 +134,7 @@ class _BatchNorm(torch.autograd.Function):
             if activation.kind != NONE:
                 met = F.batch_norm(input, None, None, weight, bias, True, 0, ctx.eps) if output is None else output
                 (gated,) = torch.func.vjp(activation, met if residual is None else met + residual)[1](grad_output)
-            mean, inverse_deviation, _variance = batch_norm.statistics(table)
+            mean, inverse_deviation = table[SHIFT], table[INVERSE_DEVIATION]
             gradients = (
                 *torch.ops.aten.native_batch_norm_backward(
                     gated, input, weight, None, None, mean, inverse_deviation, True, ctx.eps, list(needed[:3])

@@ -137,7 +137,8 @@ def fuse(model: nn.Module, example_input: Example, *, frozen: bool = False) -> F
         raise TypeError(f"Cannot fuse a {type(model).__name__}. Fuse the model inside it, and wrap the result.")
     if any(map(is_customised, model.modules())):  # only a plain call shows whether a parent bypasses such a layer
         outputs_on(model, [example_input])
-    fast = Fused(copy_model(model).eval().requires_grad_(False), True) if frozen else Fused(model)
+    with torch.inference_mode(False):  # or the copy could not load a checkpoint later
+        fast = Fused(copy_model(model).eval().requires_grad_(False), True) if frozen else Fused(model)
     if not fast.training:
         outputs_on(fast, [example_input])
     return fast

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from maskconv.conv.batch_norm import can_normalise, normalise
 from maskconv.conv.functional import convolve
@@ -18,12 +17,13 @@ from maskconv.kernels import Geometry, batch_norm, last_kernel
 from maskconv.kernels.activation import IDENTITY, Activation
 from maskconv.kernels.geometry import is_channels_last
 from maskconv.kernels.interface import Norm
-from maskconv.kernels.packed import Packed, Request
-from maskconv.kernels.sparse import arranged
+from maskconv.kernels.packed import Packed, Request, with_channels_last
 from maskconv.utils.private import has_tangents, is_eager, write_count
 
 Again = Callable[[], Tensor]
 """Computes a tensor once more, from what the backward pass keeps anyway."""
+
+_NO_NORM = Norm()
 
 
 @dataclass
@@ -31,8 +31,14 @@ class Store:
     """What all stages of one model share."""
 
     is_frozen: bool
-    packed: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary)  # by the weight
+    # By the weight's id, which is ten times as quick to look up as a weak key.
+    packed: dict[int, tuple[Packed, weakref.ref[Tensor]]] = field(default_factory=dict)
     notes: dict[int, tuple[str, str]] | None = None  # while `summary` asks: by the weight's id, a kernel and a stage
+
+    def pack(self, weight: Tensor, mask: Tensor | None) -> Packed:
+        key, packed = id(weight), Packed(weight, mask, self.is_frozen)
+        self.packed[key] = packed, weakref.ref(weight, lambda _: self.packed.pop(key, None))
+        return packed
 
 
 @dataclass(eq=False)
@@ -52,38 +58,44 @@ class Stage:
 
     def run(self, input: Tensor, residual: Any, weight: Any, mask: Any, bias: Any, *numbers: Any) -> Tensor:
         """`numbers` are those of a `Norm`."""
-        norm, is_ours = Norm(*numbers), is_eager(input, residual) and not has_tangents()
-        output = self._infer(input, residual, weight, mask, bias, norm) if is_ours else None
+        is_ours = is_eager(input, residual) and not has_tangents()
+        output = self._infer(input, residual, weight, mask, bias, *numbers) if is_ours else None
         if output is None:
             if self.geometry is not None:
                 input = self._convolve(input, weight, mask, bias) if is_ours else self._layer(input, weight, mask, bias)
-                self._note(weight, last_kernel(mask))
-            output = self._finish(input, residual, norm, is_ours)
+                if (notes := self.store.notes) is not None:
+                    notes[id(weight)] = last_kernel(mask), self.description
+            output = self._finish(input, residual, Norm(*numbers), is_ours)
         return output if self.stays_last else _as_stock(output)
 
-    def _infer(self, input: Tensor, residual: Any, weight: Any, mask: Any, bias: Any, norm: Norm) -> Tensor | None:
-        """All in one, on the packed weight. None where that cannot serve."""
+    def _infer(self, input: Tensor, residual: Any, weight: Any, mask: Any, bias: Any, *numbers: Any) -> Tensor | None:
+        """All in one, on the packed weight. None where that cannot serve. On one small image, each line here counts."""
         layer, geometry, store = self.layer, self.geometry, self.store
         if geometry is None or type(weight) is not nn.Parameter:  # a computed one would be packed in every call
             return None
-        tensors = input, residual, weight, bias, *norm.vectors
-        trains = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+        gain, offset, mean, variance, epsilon, _ = numbers or _NO_NORM
+        trains = torch.is_grad_enabled() and _needs_gradient(input, residual, weight, bias, *numbers[:4])
         if trains or self.uses_the_batch or (layer is not None and layer.weight_transform is not None):
-            store.packed.pop(weight, None)
+            store.packed.pop(id(weight), None)
             return None
-        packed = store.packed.get(weight)
+        packed, _ = store.packed.get(id(weight), (None, None))
         if packed is None or not packed.is_of(weight, mask):
             if not Packed.takes(weight, mask):
                 return None
-            packed = store.packed[weight] = Packed(weight, mask, store.is_frozen)
+            packed = store.pack(weight, mask)
         kernel, threads = "auto" if layer is None else layer.kernel, torch.get_num_threads()
-        request = Request(geometry, self.dtype, kernel, self.activation, norm.epsilon, self.is_hidden, threads)
-        prepared = packed.prepare(input.shape, request)
-        if residual is not None and residual.shape != prepared.shape:
-            return None
-        self._note(weight, prepared.kernel)
-        input = arranged(input if input.dtype is self.dtype else input.to(self.dtype), True)
-        return prepared.run(input, None if residual is None else arranged(residual, True), bias, *norm.vectors)
+        prepared = packed.prepared.get(key := (self, input.shape, kernel, epsilon, threads))
+        if prepared is None:
+            request = Request(geometry, self.dtype, kernel, self.activation, epsilon, self.is_hidden, threads)
+            prepared = packed.prepare(key, input.shape, request)
+        if residual is not None:
+            if residual.shape != prepared.shape:
+                return None
+            residual = with_channels_last(residual)
+        if store.notes is not None:
+            store.notes[id(weight)] = prepared.kernel, self.description
+        input = with_channels_last(input if input.dtype is self.dtype else input.to(self.dtype))
+        return prepared.run(input, residual, bias, gain, offset, mean, variance)
 
     def _layer(self, input: Tensor, weight: Tensor, mask: Any, bias: Any) -> Tensor:
         assert self.geometry is not None
@@ -100,7 +112,7 @@ class Stage:
         if turns_gradient and getattr(self.layer, "gradient_rule", None) is not None:
             input, again = _as_stock(input), None
         else:
-            input = _with_channels_last(input)
+            input = _turned_last(input)
         with nullcontext() if again is None or _saving_is_hooked() else _recomputing(input, again):
             output = self._layer(input, weight, mask, bias)
         if turns_gradient and output.grad_fn is not None:
@@ -110,8 +122,8 @@ class Stage:
     def _finish(self, input: Tensor, residual: Any, norm: Norm, is_ours: bool) -> Tensor:
         """What follows the convolution: in one pass if that includes the batch's statistics, or else by torch."""
         fits = is_ours and (residual is None or residual.shape == input.shape)
-        residual = _with_channels_last(residual) if fits and residual is not None else residual
-        if self.uses_the_batch and is_ours and can_normalise(norm, source := _with_channels_last(input)):
+        residual = _turned_last(residual) if fits and residual is not None else residual
+        if self.uses_the_batch and is_ours and can_normalise(norm, source := _turned_last(input)):
             if not fits:
                 return self.activation(normalise(norm, source)[0], residual)
             output, table = normalise(norm, source, residual, self.activation)
@@ -126,9 +138,9 @@ class Stage:
             input = input * gain + offset
         return self.activation(input, residual, may_overwrite=True)
 
-    def _note(self, weight: Tensor, kernel: str) -> None:
-        if (notes := self.store.notes) is not None:
-            notes[id(weight)] = kernel, self.description
+
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return any(each is not None and each.requires_grad for each in tensors)
 
 
 def convolve_masked(
@@ -147,7 +159,7 @@ def _as_stock(tensor: Any) -> Any:
     return None if tensor is None else tensor.contiguous().to(memory_format=torch.contiguous_format)
 
 
-def _with_channels_last(tensor: Tensor) -> Tensor:
+def _turned_last(tensor: Tensor) -> Tensor:
     """Its gradient goes back in the stock layout."""
     result = tensor.contiguous(memory_format=torch.channels_last)
     if result is not tensor and result.requires_grad:

@@ -19,6 +19,11 @@ class Activation(NamedTuple):
     def is_relu(self) -> bool:
         return self.kind == CLAMP and math.isnan(self.high)
 
+    @property
+    def needs_residual(self) -> bool:
+        """To compute its input again for the gradient. A ReLU's follows from its output."""
+        return not (self.kind == NONE or self.precedes_sum or self.is_relu)
+
     def __call__(self, input: Tensor, residual: Tensor | None = None, may_overwrite: bool = False) -> Tensor:
         """By torch's own operations."""
         if residual is not None:

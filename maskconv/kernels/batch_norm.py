@@ -3,16 +3,18 @@
 A residual sum and an activation come with it for tensors that have their channels last.
 """
 
-import math
-from collections.abc import Sequence
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from maskconv.kernels.activation import IDENTITY, NONE, Activation
-from maskconv.kernels.cpu.machine import LANES, STREAMED_BYTES
-from maskconv.kernels.geometry import is_channels_last
+from maskconv.kernels.buffers import scratch
+from maskconv.kernels.cpu.machine import LANES, LINE, STREAMED_BYTES
+from maskconv.kernels.cpu.norm_table import PRODUCT_SUM, ROWS, SUM, WAS_FAR
+from maskconv.kernels.geometry import Shape, is_channels_last
+from maskconv.kernels.interface import Launch
 from maskconv.kernels.sparse import threads_for
 
 SMALLEST = 1 << 17  # elements, below which the stock kernel is as fast; eight times as many with the channels last
@@ -42,30 +44,22 @@ def forward(
     epsilon: float,
 ) -> tuple[Tensor, Tensor]:
     """The output, and a table of numbers for each channel that the other functions take."""
-    from maskconv.kernels.cpu import normalise
-
-    table, output = input.new_zeros(normalise.ROWS, input.shape[1], dtype=torch.float32), torch.empty_like(input)
-    # Sums of squares about a value near the mean lose no digits. The first guess is from the central pixel of a few
-    # images, and if that was far off, the result is a better one.
-    sample = input[:: math.ceil(len(input) / 8), :, input.shape[2] // 2, input.shape[3] // 2]
-    torch.mean(sample, 0, dtype=torch.float32, out=table[normalise.SHIFT])
-    for _ in range(2):
-        counters = _sum(input, table, IDENTITY, first=input, target=output, weight=weight, bias=bias, epsilon=epsilon)
-        if not counters[normalise.WAS_FAR]:
-            break
-    return _write(input, table, activation, output, residual=residual), table
-
-
-def statistics(table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each channel's mean, inverse deviation and biased variance."""
-    from maskconv.kernels.cpu import normalise
-
-    return table[normalise.SHIFT], table[normalise.INVERSE_DEVIATION], table[normalise.PRODUCT_SUM]
+    passes = _passes(input, activation, epsilon)
+    table, output = input.new_empty(passes.table_shape, dtype=torch.float32), torch.empty_like(input)
+    # Sums of squares about a value near the mean lose no digits. If the guess was far off, the result is a better one.
+    passes.guess(input, table)
+    arguments = input, input, table, output, weight, bias, None, None, None, scratch(passes.scratch_size)
+    if passes.sum(*arguments)[WAS_FAR]:
+        passes.sum(*arguments)
+    passes.write(input, None, table, output, residual)
+    return output, table
 
 
 def repeat(input: Tensor, table: Tensor, activation: Activation) -> Tensor:
     """The output of `forward` once more, for an input with its channels last and no residual."""
-    return _write(input, table, activation, torch.empty_like(input))
+    output = torch.empty_like(input)
+    _passes(input, activation).write(input, None, table, output, None)
+    return output
 
 
 def backward(
@@ -81,22 +75,27 @@ def backward(
 
     An activation that follows a sum needs the `residual`, or if it is a ReLU, the `output`.
     """
-    from maskconv.kernels.cpu import normalise
-
     # Hooks may have changed a saved tensor.
     grad_output = laid_out_like(grad_output, input)
-    output, residual = (None if each is None else laid_out_like(each, input) for each in (output, residual))
-    table = table.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
-    weight = None if weight is None else weight.to(table).contiguous()
+    output = None if output is None else laid_out_like(output, input)
+    residual = None if residual is None else laid_out_like(residual, input)
+    table = _on_host(table).clone()
+    weight = None if weight is None else _on_host(weight)
     grad_input, gated = torch.empty_like(input), None
     if activation.kind != NONE:
         gated = grad_input if output is None and residual is None else torch.empty_like(input)
-    arguments = {"weight": weight, "backward": True, "gated": gated, "output": output, "residual": residual}
-    _sum(input, table, activation, first=grad_output, target=grad_input, **arguments)
+    # What was just read is in the cache anyway.
+    passes = _passes(input, activation, backward=True, may_stream=gated is not grad_input)
+    sums = scratch(passes.scratch_size)
+    passes.sum(input, grad_output, table, grad_input, weight, None, residual, output, gated, sums)
     gated = grad_output if gated is None else gated
-    _write(input, table, IDENTITY, grad_input, first=gated, backward=True)
+    passes.write(input, gated, table, grad_input, None)
     grad_residual = grad_output if activation.precedes_sum else gated
-    return grad_input, table[normalise.PRODUCT_SUM].clone(), table[normalise.SUM].clone(), grad_residual
+    return grad_input, table[PRODUCT_SUM].clone(), table[SUM].clone(), grad_residual
+
+
+def _on_host(numbers: Tensor) -> Tensor:
+    return numbers.cpu().float().contiguous()
 
 
 def laid_out_like(tensor: Tensor, other: Tensor) -> Tensor:
@@ -104,38 +103,56 @@ def laid_out_like(tensor: Tensor, other: Tensor) -> Tensor:
     return tensor if same else torch.empty_like(other).copy_(tensor)
 
 
-def _is_planar(input: Tensor) -> bool:
-    return not is_channels_last(input)
+class _Passes(NamedTuple):
+    """The routines for one kind of tensor. They are kept, as filling in their fields takes as long as a small pass."""
+
+    guess: Launch
+    sum: Launch  # fills in the table, and writes the target too unless the channels are last
+    write: Launch
+    table_shape: Shape
+    scratch_size: int
 
 
-def _describe(input: Tensor, table: Tensor) -> dict[str, Any]:
-    images, channels, pixels = len(input), input.shape[1], math.prod(input.shape[2:])
-    streamed = (pixels if _is_planar(input) else channels) % LANES == 0 and input.nbytes > STREAMED_BYTES
-    sizes = {"images": images, "channels": channels, "pixels": pixels}
-    return {"input": input, "table": table, "streamed": streamed, **sizes}
+def _passes(
+    input: Tensor, activation: Activation, epsilon: float = 0, backward: bool = False, may_stream: bool = True
+) -> _Passes:
+    threads, is_large = threads_for(input.numel()), may_stream and input.nbytes > STREAMED_BYTES
+    return _bind(input.shape, input.dtype, is_channels_last(input), is_large, threads, activation, epsilon, backward)
 
 
-def _sum(input: Tensor, table: Tensor, activation: Activation, **arguments: Any) -> Sequence[int]:
-    """Fill in `table`. A planar tensor's target is written in the same pass."""
+@functools.lru_cache(maxsize=1024)
+def _bind(
+    shape: Shape,
+    dtype: torch.dtype,
+    is_last: bool,
+    is_large: bool,
+    threads: int,
+    activation: Activation,
+    epsilon: float,
+    backward: bool,
+) -> _Passes:
     from maskconv.kernels.cpu import normalise
 
-    arguments |= _describe(input, table)
-    channels, threads = input.shape[1], threads_for(input.numel())
-    if _is_planar(input):
-        together = max(min(1024 // arguments["pixels"], channels // threads), 1)
-        sums = input.new_zeros(channels, 2, dtype=torch.float64)
-        return normalise.planar(input.dtype, threads, sums=sums, together=together, **arguments)
-    shares = 1 if threads == 1 else 4 * threads
-    sums, recent = input.new_zeros(shares, 2, channels, dtype=torch.float64), table.new_zeros(shares, 2, channels)
-    arguments |= {"sums": sums, "recent": recent, "shares": shares}
-    return normalise.sum_interleaved(input.dtype, threads, activation, **arguments)
-
-
-def _write(input: Tensor, table: Tensor, activation: Activation, target: Tensor, **arguments: Any) -> Tensor:
-    from maskconv.kernels.cpu import normalise
-
-    if not _is_planar(input):
-        threads, arguments = threads_for(input.numel()), _describe(input, table) | arguments
-        arguments["streamed"] &= arguments.get("first") is not target  # what was just read is in the cache anyway
-        normalise.write_interleaved(input.dtype, threads, activation, target=target, shares=32 * threads, **arguments)
-    return target
+    images, channels, height, width = shape
+    pixels, shares = height * width, 1 if threads == 1 else 4 * threads
+    channel_step, pixel_step = (1, channels) if is_last else (pixels, 1)
+    job: dict[str, Any] = {
+        "images": images,
+        "channels": channels,
+        "pixels": pixels,
+        "channel_step": channel_step,
+        "centre": (height // 2 * width + width // 2) * pixel_step,
+        "backward": backward,
+        "streamed": is_large and (channels if is_last else pixels) % LANES == 0,
+        "shares": shares,
+        "together": max(min(1024 // pixels, channels // threads), 1),
+    }
+    guess = normalise.guess.bind(dtype, 1, IDENTITY, 0, job, "input table")
+    first_pass = normalise.sum_interleaved if is_last else normalise.planar
+    sum = first_pass.bind(dtype, threads, activation, epsilon, job, normalise.TO_SUM)
+    sizes = (ROWS, channels), 8 * shares * (3 * channels + LINE)
+    if not is_last:
+        return _Passes(guess, sum, lambda *_: (), *sizes)
+    ending, job = IDENTITY if backward else activation, job | {"shares": 32 * threads}
+    write = normalise.write_interleaved.bind(dtype, threads, ending, 0, job, "input first table target residual")
+    return _Passes(guess, sum, write, *sizes)

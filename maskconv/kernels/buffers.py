@@ -47,9 +47,8 @@ def shared_buffers() -> Buffers:
 _own = threading.local()
 
 
-def scratch_address(size: int) -> int:
-    """Of `size` bytes that are the calling thread's until it asks again."""
+def scratch(size: int) -> Tensor:
+    """At least `size` bytes that are the calling thread's until it asks again."""
     if getattr(_own, "size", 0) < size:
-        _own.memory = torch.empty(size, dtype=torch.uint8, device="cpu")
-        _own.size, _own.address = size, _own.memory.data_ptr()
-    return _own.address
+        _own.memory, _own.size = torch.empty(size, dtype=torch.uint8, device="cpu"), size
+    return _own.memory

@@ -18,7 +18,7 @@ _PRICES: Work = {
     "dense product": 0.7 if LANES == 8 else 0.6,  # the first is from a Zen 3
     "dense element": 1.3,
     "dense weight": 4.0,
-    "packed call": 40_000,
+    "packed call": 120_000,  # from a Zen 3, between other layers
     "compact element": 2.5,
     "compact check": 0.1,
     "compact weight": 3.0,

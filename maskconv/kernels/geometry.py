@@ -1,5 +1,6 @@
 """The settings and the layout of a convolution, which its tensors' shapes do not show."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ def is_channels_last(tensor: Tensor) -> bool:
     return tensor.movedim(1, -1).is_contiguous()
 
 
+@functools.lru_cache(maxsize=1024)
 def channels_last_strides(shape: Shape) -> Shape:
     strides = [math.prod(shape[axis + 1 :]) * shape[1] for axis in range(1, len(shape))]
     return strides[0], 1, *strides[1:]

@@ -1,6 +1,6 @@
 """What a kernel is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,6 +12,9 @@ Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 """Of the input, the weight and the bias; None for those that are not needed."""
 
 Needed = tuple[bool, bool, bool]
+
+Launch = Callable[..., Sequence[int]]
+"""A compiled routine that takes tensors or None, and returns its counters."""
 
 
 class Norm(NamedTuple):

@@ -6,22 +6,22 @@ tensors as they are in that call.
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from maskconv.kernels import costs, dense, planner, sparse
-from maskconv.kernels.activation import Activation
-from maskconv.kernels.buffers import scratch_address, shared_buffers
+from maskconv.kernels.activation import IDENTITY, Activation
+from maskconv.kernels.buffers import scratch, shared_buffers
 from maskconv.kernels.cpu.machine import TILE_COSTS
 from maskconv.kernels.cpu.tiling import Blocks, Pass, make_tiles
 from maskconv.kernels.geometry import Geometry, Shape, is_channels_last
 from maskconv.kernels.interface import Call
 from maskconv.utils.private import packed_convolution
 
-_ADDRESSES = "target scratch residual bias gain offset mean variance"
+_TENSORS = "target scratch residual bias gain offset mean variance"
 _REMEMBERED_CALLS = 16  # images of ever new sizes must not fill the memory
 
 
@@ -52,11 +52,11 @@ class Packed:
 
     def __init__(self, weight: Tensor, mask: Tensor | None, is_constant: bool) -> None:
         """Unless the two are constant, it keeps copies, by which `is_of` notices any change."""
-        self._copies = None if is_constant else [each.detach().clone() for each in (weight, mask) if each is not None]
-        self._weight = weight.detach() if self._copies is None else self._copies[0]
+        self._weight = weight.detach() if is_constant else weight.detach().clone()
+        self._is_unchanged = None if is_constant else _comparison(self._weight, None if mask is None else mask.clone())
         # Plans hang on the layer's own mask, and so outlast a change of the weight.
         self._given, self._mask = mask, self._weight != 0 if mask is None else mask
-        self._prepared: dict[tuple[Shape, Request], Prepared] = {}
+        self.prepared: dict[Hashable, Prepared] = {}
         self._values: dict[tuple[int, torch.dtype], tuple[Blocks, Tensor]] = {}
         self._dense: dict[tuple[Geometry, torch.dtype], Callable[[Tensor], Tensor]] = {}
         self._buffers = shared_buffers()
@@ -69,15 +69,14 @@ class Packed:
         return fits and all(each.is_contiguous() or is_channels_last(each) for each in given)
 
     def is_of(self, weight: Tensor, mask: Tensor | None) -> bool:
-        return mask is self._given and (self._copies is None or all(map(_is_copy, self._copies, (weight, mask))))
+        return mask is self._given and (self._is_unchanged is None or self._is_unchanged(weight, mask))
 
-    def prepare(self, shape: Shape, request: Request) -> Prepared:
-        if (prepared := self._prepared.get((shape, request))) is None:
-            if len(self._prepared) >= _REMEMBERED_CALLS:
-                self._prepared.clear()
-            work = _forward_pass(tuple(shape), tuple(self._weight.shape), request.geometry)
-            prepared = self._prepare_sparse(work, request) or self._prepare_dense(work, request)
-            self._prepared[shape, request] = prepared
+    def prepare(self, key: Hashable, shape: Shape, request: Request) -> Prepared:
+        """It is then in `prepared` under `key`, which must tell it from any other shape and request."""
+        if len(self.prepared) >= _REMEMBERED_CALLS:
+            self.prepared.clear()
+        work = _forward_pass(tuple(shape), tuple(self._weight.shape), request.geometry)
+        prepared = self.prepared[key] = self._prepare_sparse(work, request) or self._prepare_dense(work, request)
         return prepared
 
     def _prepare_sparse(self, work: Pass, request: Request) -> Prepared | None:
@@ -102,13 +101,12 @@ class Packed:
         workers = min(threads, groups * len(blocks.chunks))
         job = sparse.describe(work, source, target, tiles, blocks, workers)
         job |= {"values": self._values[id(blocks), dtype][1], "tile_groups": groups}
-        launch = convolve.bind(dtype, workers, activation, epsilon, job, f"source {_ADDRESSES}")
+        launch = convolve.bind(dtype, workers, activation, epsilon, job, f"source {_TENSORS}")
         size, allocate = workers * job["scratch_pitch"], self._buffers.allocator(target, lends)
 
         def run(input: Tensor, *others: Tensor | None) -> Tensor | None:
-            output, addresses = allocate(), [0 if each is None else each.data_ptr() for each in others]
-            counters = launch(input.data_ptr(), output.data_ptr(), scratch_address(size), *addresses)
-            return None if counters[NOT_FINITE] else output
+            output = allocate()
+            return None if launch(input, output, scratch(size), *others)[NOT_FINITE] else output
 
         return Prepared("sparse", work.target, run)
 
@@ -122,26 +120,35 @@ class Packed:
             self._dense[geometry, dtype] = packed_convolution(weight, geometry, work.source)
         convolve, channels, elements = self._dense[geometry, dtype], work.target[1], math.prod(work.target)
         threads = sparse.threads_for(elements)
-        job = {"channels": channels, "pixels": elements // channels, "shares": threads}
-        launch = finish_in_place.bind(dtype, threads, activation, epsilon, {**job}, _ADDRESSES)
+        job: dict[str, Any] = {"channels": channels, "pixels": elements // channels, "shares": threads}
+        launch = finish_in_place.bind(dtype, threads, activation, epsilon, job, _TENSORS)
 
         def run(input: Tensor, *others: Tensor | None) -> Tensor:
-            output = sparse.arranged(convolve(input), True)
-            addresses = [0 if each is None else each.data_ptr() for each in others]
-            launch(output.data_ptr(), scratch_address(8 * channels * threads), *addresses)
+            output = with_channels_last(convolve(sparse.arranged(input, True)))
+            launch(output, scratch(8 * channels * threads), *others)
             return output
 
         return Prepared("dense", work.target, run)
 
 
-def _is_copy(copy: Tensor, tensor: Tensor) -> bool:
-    """Bit for bit. torch counts writes, but not those through `.data`, through NumPy or by a fused optimizer."""
-    from maskconv.kernels.cpu import moves
+def with_channels_last(image: Tensor) -> Tensor:
+    """In memory, whatever the strides of its sizes of 1."""
+    return image if image.is_contiguous(memory_format=torch.channels_last) else sparse.arranged(image, True)
 
-    if (copy.shape, copy.stride(), copy.dtype) != (tensor.shape, tensor.stride(), tensor.dtype):
-        return False
-    threads = sparse.threads_for(copy.numel())
-    return not moves.compare(torch.float32, threads, first=copy, second=tensor, size=copy.nbytes)[moves.DIFFERS]
+
+def _comparison(weight_copy: Tensor, mask_copy: Tensor | None) -> Callable[[Tensor, Tensor | None], bool]:
+    """Bit for bit. torch counts writes, but not those through `.data`, through NumPy or by a fused optimizer."""
+    from maskconv.kernels.cpu.moves import DIFFERS, compare
+
+    job: dict[str, Any] = {"weight_copy": weight_copy, "weight_size": weight_copy.nbytes}
+    job |= {} if mask_copy is None else {"mask_copy": mask_copy, "mask_size": mask_copy.nbytes}
+    launch = compare.bind(torch.float32, sparse.threads_for(weight_copy.numel()), IDENTITY, 0, job, "weight mask")
+    layouts = _layout(weight_copy), _layout(mask_copy)
+    return lambda weight, mask: (_layout(weight), _layout(mask)) == layouts and not launch(weight, mask)[DIFFERS]
+
+
+def _layout(tensor: Tensor | None) -> object:
+    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype)
 
 
 def _forward_pass(input_shape: Shape, weight_shape: Shape, geometry: Geometry) -> Pass:
@@ -155,5 +162,6 @@ def _sparse_is_faster(call: Call, work: Pass) -> bool:
     """From the prices of a training step, whose three products take one dense pass each, or two sparse ones in all."""
     ours, theirs = sparse.count_work(call, [work], True), dense.work(call)
     ours |= {"sparse product": ours["sparse product"] * 2 / 3, "sparse weight": 0}
-    theirs = {item: count / 3 for item, count in theirs.items()} | {"dense weight": 0, "packed call": 1}
+    theirs = {item: count / 3 for item, count in theirs.items()} | {"packed call": 1}
+    theirs["dense weight"] /= 5  # it is only read
     return costs.nanoseconds(ours) < costs.nanoseconds(theirs)

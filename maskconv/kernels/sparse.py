@@ -6,7 +6,7 @@ Tensors keep the stock layouts. Each is rearranged a cache-sized piece at a time
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from maskconv.kernels import costs
-from maskconv.kernels.buffers import scratch_address
+from maskconv.kernels.activation import IDENTITY
+from maskconv.kernels.buffers import scratch
 from maskconv.kernels.cpu.machine import ACCUMULATORS, LANES, STREAMED_BYTES, TILE, TILE_COSTS
 from maskconv.kernels.cpu.tiling import TABLE_BYTES, Blocks, Pass, Tiles, make_blocks, make_tiles
 from maskconv.kernels.geometry import Geometry, Shape, channels_last_strides, is_channels_last
@@ -22,6 +23,7 @@ from maskconv.kernels.interface import Call, Gradients, Kernel, Needed
 from maskconv.utils.private import stock_format
 
 _DTYPES = torch.float32, torch.float64, torch.bfloat16
+_Bound = tuple[Callable[..., tuple[bool, Tensor | None]], bool]  # a pass, and whether it covers its target
 
 
 @functools.lru_cache(maxsize=512)
@@ -42,6 +44,7 @@ class SparsePlan:
         self._mask = mask
         self._geometry = geometry
         self._blocks: dict[tuple[object, ...], Blocks] = {}
+        self._latest: dict[bool, tuple[tuple[object, ...], _Bound]] = {}  # in each direction, with its kind of call
 
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         work, _ = passes(tuple(input.shape), tuple(weight.shape), self._geometry)
@@ -79,8 +82,6 @@ class SparsePlan:
         saved: Tensor | None = None,
     ) -> tuple[Tensor | None, Tensor | None]:
         """The target, and the weight gradient if `saved` is the layer's input. Neither if the dense kernel must run."""
-        from maskconv.kernels.cpu import moves, products
-
         if not has_room(work, source.itemsize):
             return None, None
         last = work.interleaved or memory_format != torch.contiguous_format
@@ -88,51 +89,46 @@ class SparsePlan:
         saved = None if saved is None else arranged(saved, last)
         target = empty(work.target, source, last)
         weight = weight if is_channels_last(weight) else weight.contiguous()
-        tiles = make_tiles(work, source.stride(), target.stride())
-        blocks = self.blocks(work, weight.stride())
-        if not tiles.complete:
+        kind = work, source.stride(), last, weight.stride(), source.dtype, saved is None, torch.get_num_threads()
+        latest = self._latest.get(work.spreads)
+        if latest is None or latest[0] != kind:
+            latest = self._latest[work.spreads] = kind, self._bind(work, source, target, weight, saved is not None)
+        multiply, is_complete = latest[1]
+        if not is_complete:
             target[:] = 0 if bias is None else bias.view(-1, *[1] * len(work.kernel))
+        is_finite, grad_weight = multiply(source, target, weight, bias, saved)
+        return (arranged(target, memory_format != torch.contiguous_format), grad_weight) if is_finite else (None, None)
 
-        count, threads = len(blocks.positions), torch.get_num_threads()
-        move = functools.partial(
-            moves.weights,
-            source.dtype,
-            min(threads, count // moves.STRETCH + 1),
-            positions=blocks.positions,
-            count=count,
-        )
-        real = computed_in(source.dtype)
-        values = source.new_empty(count, dtype=real)
-        move(weight=weight, values=values)
+    def _bind(self, work: Pass, source: Tensor, target: Tensor, weight: Tensor, correlates: bool) -> _Bound:
+        from maskconv.kernels.cpu import moves, products
+
+        dtype, real, threads = source.dtype, computed_in(source.dtype), torch.get_num_threads()
+        tiles, blocks = make_tiles(work, source.stride(), target.stride()), self.blocks(work, weight.stride())
+        count = len(blocks.positions)
         # Each group of tiles sums its own weight gradient, so that the result does not depend on the threads' timing.
-        groups = min(len(tiles.targets), threads * (8 if saved is None else 1))
-        grads = None if saved is None else values.new_zeros(groups, count)
-        workers = min(threads, groups * len(blocks.chunks))
-        job = describe(work, source, target, tiles, blocks, workers)
-        counters = products.convolve(
-            source.dtype,
-            workers,
-            bias=None if bias is None else bias.to(real).contiguous(),
-            saved=saved,
-            values=values,
-            grads=grads,
-            grads_pitch=count,
-            tile_groups=groups,
-            source=source,
-            target=target,
-            scratch=scratch_address(workers * job["scratch_pitch"]),
-            **job,
-        )
-        if counters[products.NOT_FINITE]:
-            return None, None
-        grad_weight = None
-        if grads is not None:
+        groups = min(len(tiles.targets), threads * (1 if correlates else 8))
+        workers, movers = min(threads, groups * len(blocks.chunks)), min(threads, count // moves.STRETCH + 1)
+        move = functools.partial(moves.weights.bind, dtype, movers, IDENTITY, 0, later="weight values")
+        gather = move({"positions": blocks.positions, "count": count})
+        scatter = move({"positions": blocks.positions, "count": count, "groups": groups})
+        job = describe(work, source, target, tiles, blocks, workers) | {"tile_groups": groups, "grads_pitch": count}
+        later, size = "source target bias saved values grads scratch", workers * job["scratch_pitch"]
+        convolve = products.convolve.bind(dtype, workers, IDENTITY, 0, job, later)
+
+        def multiply(source: Tensor, target: Tensor, weight: Tensor, bias: Any, saved: Any) -> tuple[bool, Any]:
+            values = source.new_empty(count, dtype=real)
+            gather(weight, values)
+            grads = values.new_zeros(groups, count) if correlates else None
+            bias = None if bias is None else bias.to(real).contiguous()
+            is_finite = not convolve(source, target, bias, saved, values, grads, scratch(size))[products.NOT_FINITE]
+            if grads is None or not is_finite:
+                return is_finite, None
             grad_weight = torch.zeros_like(weight)
-            move(weight=grad_weight, values=grads, groups=groups)
+            scatter(grad_weight, grads)
             # An inf or NaN in `saved` also met the panels' padding, which the dense kernel leaves out.
-            if not math.isfinite(grads[0].sum()):
-                return None, None
-        return arranged(target, memory_format != torch.contiguous_format), grad_weight
+            return math.isfinite(grads[0].sum()), grad_weight
+
+        return multiply, tiles.complete
 
 
 def threads_for(elements: int) -> int:

@@ -60,11 +60,11 @@ def is_eager(*tensors: Tensor | None) -> bool:
         return False
     if torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
         return False
-    return all(tensor is None or _is_ordinary(tensor) for tensor in tensors)
+    return all(map(_is_ordinary, tensors))
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    return (
+def _is_ordinary(tensor: Tensor | None) -> bool:
+    return tensor is None or (
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.layout == torch.strided
         and torch._C._has_storage(tensor)

@@ -152,7 +152,7 @@ def test_any_small_graph_equals_the_unfused_one(steps, width, stride, shape, ker
                 close(found, wanted)
     tolerance = 1e-2 if autocast else 1e-5
     torch.testing.assert_close(fast.state_dict(), reference.state_dict(), check_dtype=False, rtol=1e-4, atol=tolerance)
-    assert model.stem.weight in fast._graphs.store.packed
+    assert id(model.stem.weight) in fast._graphs.store.packed
 
 
 class UNet(nn.Module):
@@ -296,7 +296,9 @@ def test_a_hook_on_all_modules_is_followed():
 @torch.no_grad()
 def test_a_frozen_model_is_a_copy_that_stays_in_evaluation_mode():
     model, other, x = block(), block().eval(), torch.randn(2, 3, 6, 6)
-    frozen, expected = maskconv.fuse(model, x, frozen=True), copy.deepcopy(model).eval()(x)
+    with torch.inference_mode():
+        frozen = maskconv.fuse(model, x, frozen=True)
+    expected = copy.deepcopy(model).eval()(x)
     assert model.training
     model[0].weight.mul_(2)
     close(frozen.train()(x), expected)
@@ -333,6 +335,19 @@ def test_threads_share_one_model():
     with ThreadPoolExecutor(4) as pool:
         for x, outputs in zip(inputs, list(pool.map(serve, inputs)), strict=True):
             close(outputs, model(x).detach().expand_as(outputs))
+
+
+def test_distributed_training_gives_the_models_gradients():
+    model, x = block(), torch.randn(2, 3, 6, 6)
+    reference = copy.deepcopy(model)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(maskconv.fuse(model, x))
+        for net in [wrapped, reference] * 3:  # it sorts its buckets anew in the second step
+            net(x).square().sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    close(*(torch.cat([each.grad.flatten() for each in net.parameters()]) for net in (model, reference)))
 
 
 def test_several_cores_share_one_tile(monkeypatch):

@@ -166,6 +166,17 @@ def test_an_input_that_stock_does_not_keep_may_be_overwritten():
     close(gradient(maskconv.Fused(model)), gradient(model))
 
 
+def test_a_residual_may_be_overwritten_after_its_sum():
+    def code(self, x):
+        residual = self.body[0](x)
+        return nn.functional.silu(self.body[1](self.last(x)) + residual) + residual.mul_(2)
+
+    model, x = Net(code), torch.randn(2, 3, 7, 7)
+    model.last = nn.Conv2d(3, 4, 3)
+    model.to(memory_format=torch.channels_last)
+    close(*(torch.autograd.grad(net(x).sum(), model.last.weight) for net in (maskconv.Fused(model), model)))
+
+
 def test_checkpointing_frees_the_activations(monkeypatch):
     model, x, inputs = layers(nn.BatchNorm2d(4)), torch.randn(2, 3, 7, 7), []
     forward = batch_norm.forward

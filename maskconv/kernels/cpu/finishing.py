@@ -6,7 +6,7 @@ import numpy as np
 
 from maskconv.kernels.activation import CLAMP, GELU, HARDSWISH, LEAKY, NONE, SILU
 from maskconv.kernels.cpu.launch import helper, routine
-from maskconv.kernels.cpu.machine import LANES
+from maskconv.kernels.cpu.machine import LANES, LINE
 from maskconv.kernels.cpu.simd import (
     advance,
     clamp,
@@ -90,15 +90,21 @@ def fold(job: Any, table: Any) -> None:
 
 
 @helper
+def _finish_across(job: Any, source: Any, scales: Any, target: int, at: int, like: Any) -> None:
+    value = load(advance(source, at), like) * load(advance(scales, at), like)
+    finish(job, value + load(advance(scales, job.channels + at), like), target + at)
+
+
+@helper
 def finish_pixel(job: Any, source: Any, table: Any, first: int, channels: int, pixel: int) -> None:
     """Of a target with its channels last, `channels` from the `first` on. `table` is that of `fold`."""
-    scales, shifts, whole = advance(table, first), advance(table, job.channels + first), channels // LANES * LANES
-    for at in range(0, whole, LANES):
-        value = load(advance(source, at), LANES) * load(advance(scales, at), LANES)
-        finish(job, value + load(advance(shifts, at), LANES), pixel + first + at)
-    for at in range(whole, channels):
-        single = load(advance(source, at), 1) * load(advance(scales, at), 1)
-        finish(job, single + load(advance(shifts, at), 1), pixel + first + at)
+    scales, lines, registers = advance(table, first), channels // LINE * LINE, channels // LANES * LANES
+    for at in range(0, lines, LINE):
+        _finish_across(job, source, scales, pixel + first, at, splat(job.zero, LINE))
+    for at in range(lines, registers, LANES):
+        _finish_across(job, source, scales, pixel + first, at, splat(job.zero, LANES))
+    for at in range(registers, channels):
+        _finish_across(job, source, scales, pixel + first, at, splat(job.zero, 1))
 
 
 @routine(f"target residual streamed bias {NORM_FIELDS} channels pixels shares scratch")

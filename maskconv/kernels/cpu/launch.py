@@ -20,13 +20,13 @@ from torch import Tensor
 
 from maskconv.kernels.activation import IDENTITY, Activation
 from maskconv.kernels.cpu.machine import LANES
+from maskconv.kernels.interface import Launch
 from maskconv.utils.private import EXTENSION_FILE
 
 Field = Tensor | np.ndarray | int | None
-Launch = Callable[..., Sequence[int]]
 
 _COUNTERS = 4
-_Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_at = functools.cache(ctypes.CFUNCTYPE(None, ctypes.c_void_p))  # the function at an address
 _WITHOUT_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # they take long to compile
 helper: Callable[[Any], Any] = numba.njit(error_model="numpy", forceinline=True, **_WITHOUT_WRAPPERS)
 """Decorates a function that routines call."""
@@ -62,7 +62,7 @@ class Routine:
         fields: dict[str, Field],
         later: str = "",
     ) -> Launch:
-        """The routine with `fields` filled in once. Any thread may call it, with integers for the fields `later`."""
+        """The routine with `fields` filled in once. Any thread may call it, with tensors for the fields `later`."""
         if dtype not in self._compiled:
             self._compiled[dtype] = self._compile(dtype)
         compiled, record = self._compiled[dtype]
@@ -71,15 +71,16 @@ class Routine:
         filled = struct.pack(f"{len(integers)}qd2{record['low'].char}", *integers, epsilon, low, high)
         template = array("q", filled.ljust(record.itemsize + 8 * _COUNTERS, b"\0"))
         places = [1 + self._fields.index(name) for name in later.split()]
-        function = _Function(compiled.address)
+        address = compiled.address
 
-        def run(*values: int, _addressed: object = fields) -> Sequence[int]:
+        def run(*tensors: Tensor | None, _addressed: object = fields) -> Sequence[int]:
             job = template[:]
             start = job.buffer_info()[0]
             job[0] = start + 8 * (len(job) - _COUNTERS)
-            for place, value in zip(places, values, strict=True):
-                job[place] = value
-            _run(function, start, threads)
+            for place, tensor in zip(places, tensors, strict=True):
+                if tensor is not None:
+                    job[place] = tensor.data_ptr()
+            _run(address, start, threads)
             return job[-_COUNTERS:]
 
         return run
@@ -111,16 +112,16 @@ def _integer(value: Field) -> int:
     return value.ctypes.data if isinstance(value, np.ndarray) else value.data_ptr()
 
 
-def _run(function: Any, job: int, threads: int) -> None:
+def _run(address: int, job: int, threads: int) -> None:
     if threads == 1:
-        function(job)
+        _at(address)(job)
     elif (parallel := _openmp()) is not None:
         # A team of another size would make OpenMP end and start threads, so spare ones come along and find no work.
-        parallel(function, job, torch.get_num_threads(), 0)
+        parallel(address, job, torch.get_num_threads(), 0)
     else:
-        others = [_pool(os.getpid()).submit(function, job) for _ in range(threads - 1)]
+        others = [_pool(os.getpid()).submit(_at(address), job) for _ in range(threads - 1)]
         try:
-            function(job)
+            _at(address)(job)
         finally:
             for other in others:
                 other.result()

@@ -5,6 +5,9 @@ import torch
 LANES = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
 """Floats in one vector register."""
 
+LINE = 16
+"""Floats in one cache line. A pass over a tensor takes a line in each turn of its loop."""
+
 TILE = 8 * LANES
 """Pixels that are computed together. Eight registers keep two multiply-add units of latency four busy."""
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from maskconv.kernels.cpu.launch import routine
+from maskconv.kernels.cpu.launch import helper, routine
 from maskconv.kernels.cpu.machine import LANES
 from maskconv.kernels.cpu.simd import advance, load, pointer, store, take_number, transpose_square
 
@@ -54,16 +54,22 @@ def transpose(job: Any) -> None:
                 target[column * rows + row] = source[row * columns + column]
 
 
-@routine("first second size")
+@routine("weight weight_copy weight_size mask mask_copy mask_size")
 def compare(job: Any) -> None:
-    """Whether `size` bytes differ anywhere."""
-    first, second, size = pointer(job.first, np.uint8), pointer(job.second, np.uint8), job.size
+    """Whether the weight or the mask differs from its copy in any byte."""
+    counters = pointer(job.counters, np.int64)
     while True:
-        start = take_number(pointer(job.counters, np.int64)) * 4 * STRETCH
-        if start >= size:
+        start = take_number(counters) * 4 * STRETCH
+        if start >= job.weight_size:  # the mask is never larger
             return
-        differs = False
-        for at in range(start, min(start + 4 * STRETCH, size)):
-            differs |= first[at] != second[at]
-        if differs:
-            pointer(job.counters, np.int64)[DIFFERS] = 1
+        differs = _differ(job.weight, job.weight_copy, start, job.weight_size)
+        if differs or _differ(job.mask, job.mask_copy, start, job.mask_size):
+            counters[DIFFERS] = 1
+
+
+@helper
+def _differ(first: int, second: int, start: int, size: int) -> bool:
+    ours, theirs, differs = pointer(first, np.uint8), pointer(second, np.uint8), False
+    for at in range(start, min(start + 4 * STRETCH, size)):
+        differs |= ours[at] != theirs[at]
+    return differs

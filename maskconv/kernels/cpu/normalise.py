@@ -15,7 +15,19 @@ import numpy as np
 
 from maskconv.kernels.cpu.finishing import before_activation, finish
 from maskconv.kernels.cpu.launch import helper, routine
-from maskconv.kernels.cpu.machine import LANES
+from maskconv.kernels.cpu.machine import LANES, LINE
+from maskconv.kernels.cpu.norm_table import (
+    FINISHED_SHARES,
+    GAIN,
+    INVERSE_DEVIATION,
+    OFFSET,
+    PRODUCT_SUM,
+    ROWS,
+    SHIFT,
+    SLOPE,
+    SUM,
+    WAS_FAR,
+)
 from maskconv.kernels.cpu.simd import (
     advance,
     fence,
@@ -29,9 +41,8 @@ from maskconv.kernels.cpu.simd import (
     total,
 )
 
-SHIFT, GAIN, SLOPE, OFFSET, INVERSE_DEVIATION, SUM, PRODUCT_SUM = range(ROWS := 7)  # of `table`
-NEXT_SHARE, FINISHED_SHARES, WAS_FAR = range(3)  # the counters; the last is set if the shift was far from the mean
-_FIELDS = "first input target residual streamed backward table weight bias images channels pixels"
+TO_SUM = "input first table target weight bias residual output gated scratch"  # the tensors of the first pass
+_FIELDS = f"{TO_SUM} streamed backward images channels pixels shares together"
 _AHEAD = 1024  # floats; the hardware's own prefetching stops at the end of each page
 _FLUSH = 128  # pixels after which sums move to double precision
 
@@ -43,7 +54,7 @@ def _row(job: Any, row: int) -> Any:
 
 @helper
 def _finish(job: Any, channel: int, summed: float, products: float) -> None:
-    """Fill in the table. Forwards, its last rows get the variance, and backwards the gradients of bias and weight."""
+    """Fill in the table. Its last rows get the gradients of bias and weight, or forwards the unbiased variance."""
     count = job.images * job.pixels
     weight = pointer(job.weight, job.zero)[channel] if job.weight else 1.0
     if job.backward:
@@ -61,7 +72,8 @@ def _finish(job: Any, channel: int, summed: float, products: float) -> None:
         _row(job, SHIFT)[channel] += summed / count
         _row(job, SLOPE)[channel] = weight * inverse
         _row(job, OFFSET)[channel] = pointer(job.bias, job.zero)[channel] if job.bias else 0.0
-        _row(job, INVERSE_DEVIATION)[channel], _row(job, PRODUCT_SUM)[channel] = inverse, variance
+        _row(job, INVERSE_DEVIATION)[channel] = inverse
+        _row(job, PRODUCT_SUM)[channel] = variance * count / (count - 1)
 
 
 @helper
@@ -108,17 +120,32 @@ def _sum_across(job: Any, at: int, channel: int, recent: Any, like: Any) -> None
     store(products, load(products, like) + value * other)
 
 
-@routine(_FIELDS + " sums together")
+@routine("input table images channels pixels channel_step centre")
+def guess(job: Any) -> None:
+    """Start a table, whose shifts are the means of a few images' central pixels."""
+    images, shifts = range(0, job.images, (job.images + 7) // 8), _row(job, SHIFT)
+    for at in range(ROWS * job.channels):
+        shifts[at] = 0
+    for channel in range(job.channels):
+        centre, summed = advance(pointer(job.input, job.stored), job.centre + channel * job.channel_step), 0.0
+        for image in images:
+            summed += total(load(advance(centre, image * job.channels * job.pixels), 1))
+        shifts[channel] = summed / len(images)
+
+
+@routine(_FIELDS)
 def planar(job: Any) -> None:
     """All of it for (image, channel, pixel), a few channels at a time, so that the second reading is from cache."""
     job = local(job)
     first, input = pointer(job.first, job.stored), pointer(job.input, job.stored)
-    sums, pixels, whole = pointer(job.sums, np.float64), job.pixels, job.pixels // LANES * LANES
+    sums, pixels, whole = pointer(job.scratch, np.float64), job.pixels, job.pixels // LANES * LANES
     while True:
         start = take_number(pointer(job.counters, np.int64)) * job.together
         if start >= job.channels:
             break
         channels = range(start, min(start + job.together, job.channels))
+        for channel in channels:
+            sums[2 * channel], sums[2 * channel + 1] = 0, 0
         for image in range(job.images):
             for channel in channels:
                 plane = (image * job.channels + channel) * pixels
@@ -151,7 +178,7 @@ def planar(job: Any) -> None:
     fence()
 
 
-@routine(_FIELDS + " sums recent shares gated output")
+@routine(_FIELDS)
 def sum_interleaved(job: Any) -> None:
     """The sums for (image, pixel, channel). The thread that ends last fills in the table.
 
@@ -159,47 +186,55 @@ def sum_interleaved(job: Any) -> None:
     activation's input is computed again.
     """
     job = local(job)
-    counters, register, single = pointer(job.counters, np.int64), splat(job.zero, LANES), splat(job.zero, 1)
-    channels, count, whole = job.channels, job.images * job.pixels, job.channels // LANES * LANES
+    counters, channels, count = pointer(job.counters, np.int64), job.channels, job.images * job.pixels
+    lines, registers = channels // LINE * LINE, channels // LANES * LANES
+    pitch = 3 * channels + LINE  # doubles for each share, with a gap that keeps threads off each other's lines
     while True:
         share = take_number(counters)
         if share >= job.shares:
             return
-        sums = advance(pointer(job.sums, np.float64), 2 * share * channels)
-        recent = advance(pointer(job.recent, job.zero), 2 * share * channels)
+        sums = advance(pointer(job.scratch, np.float64), share * pitch)
+        recent = pointer(advance(sums, 2 * channels), job.zero)
+        for at in range(2 * channels):
+            sums[at], recent[at] = 0, 0
         end = (share + 1) * count // job.shares
         for stretch in range(share * count // job.shares, end, _FLUSH):
             for pixel in range(stretch * channels, min(stretch + _FLUSH, end) * channels, channels):
-                for channel in range(0, whole, LANES):
-                    _sum_across(job, pixel + channel, channel, recent, register)
-                for channel in range(whole, channels):
-                    _sum_across(job, pixel + channel, channel, recent, single)
+                for channel in range(0, lines, LINE):
+                    _sum_across(job, pixel + channel, channel, recent, splat(job.zero, LINE))
+                for channel in range(lines, registers, LANES):
+                    _sum_across(job, pixel + channel, channel, recent, splat(job.zero, LANES))
+                for channel in range(registers, channels):
+                    _sum_across(job, pixel + channel, channel, recent, splat(job.zero, 1))
             for at in range(2 * channels):
                 sums[at] += recent[at]
                 recent[at] = 0
         fence()
         if take_number(advance(counters, FINISHED_SHARES)) == job.shares - 1:
             fence()
-            sums = pointer(job.sums, np.float64)
+            sums = pointer(job.scratch, np.float64)
             for other_share in range(1, job.shares):
                 for at in range(2 * channels):
-                    sums[at] += sums[2 * other_share * channels + at]
+                    sums[at] += sums[other_share * pitch + at]
             for channel in range(channels):
                 _finish(job, channel, sums[channel], sums[channels + channel])
 
 
-@routine(_FIELDS + " shares")
+@routine(_FIELDS)
 def write_interleaved(job: Any) -> None:
     job = local(job)
-    channels, count, whole = job.channels, job.images * job.pixels, job.channels // LANES * LANES
+    channels, count = job.channels, job.images * job.pixels
+    lines, registers = channels // LINE * LINE, channels // LANES * LANES
     while True:
         # From the end, which was read last and may still be in cache.
         share = job.shares - 1 - take_number(pointer(job.counters, np.int64))
         if share < 0:
             break
         for pixel in range(share * count // job.shares, (share + 1) * count // job.shares):
-            for channel in range(0, whole, LANES):
+            for channel in range(0, lines, LINE):
+                _write_across(job, pixel * channels + channel, channel, splat(job.zero, LINE))
+            for channel in range(lines, registers, LANES):
                 _write_across(job, pixel * channels + channel, channel, splat(job.zero, LANES))
-            for channel in range(whole, channels):
+            for channel in range(registers, channels):
                 _write_across(job, pixel * channels + channel, channel, splat(job.zero, 1))
     fence()
