@@ -1,6 +1,5 @@
 """The autograd Function behind every masked convolution."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -140,8 +139,16 @@ class MaskedConvolutionWithJvp(MaskedConvolution):
         return through_input + dense.forward(input, d_weight, None, settings.geometry)
 
 
-# `apply` works out the signature on every call, which takes as long as a small convolution.
-MaskedConvolution.forward.__signature__ = inspect.signature(MaskedConvolution.forward)  # type: ignore[attr-defined]
+class EagerMaskedConvolution(torch.autograd.Function):
+    """Without `setup_context`, for which `apply` binds a signature. That takes as long as a small convolution."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = MaskedConvolution.forward(*inputs)
+        MaskedConvolution.setup_context(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(MaskedConvolution.backward)
 
 
 class LeanMaskedConvolution(torch.autograd.Function):
@@ -197,4 +204,6 @@ def run(input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
         return LeanMaskedConvolution.apply(input, weight, bias, mask, settings)
     if not (is_grad_enabled() or has_tangents()):
         return MaskedConvolution.forward(input, weight, bias, mask, settings)
-    return MaskedConvolutionWithJvp.apply(input, weight, bias, mask, settings)
+    return (MaskedConvolutionWithJvp if is_transformed() else EagerMaskedConvolution).apply(
+        input, weight, bias, mask, settings
+    )

@@ -16,7 +16,7 @@ from maskconv.fusion.stage import Stage, Store, convolve_masked
 from maskconv.kernels import Geometry
 from maskconv.kernels.geometry import is_channels_last
 from maskconv.kernels.interface import Norm
-from maskconv.utils.private import example_of
+from maskconv.utils.private import example_of, tree_leaves
 
 _DTYPES = torch.float32, torch.bfloat16
 
@@ -60,8 +60,8 @@ def _starts_a_stage(node: Any, store: Store) -> Stage | None:
     if node.target is not F.conv2d:
         return None
     input, weight, bias, *settings = Convolution(*node.args, **node.kwargs)
-    fx.node.map_arg(settings, (varying := []).append)  # type: ignore[var-annotated]
-    if varying or not (is_image(input, *_DTYPES) and is_image(weight, torch.float32)):
+    varies = any(isinstance(each, fx.Node) for each in tree_leaves(settings))
+    if varies or not (is_image(input, *_DTYPES) and is_image(weight, torch.float32)):
         return None
     filters, _, *kernel_size = example_of(weight).shape
     stride, padding, dilation, groups = settings
@@ -153,7 +153,7 @@ def _describe(stage: Stage, has_norm: bool, adds: bool, last: fx.Node) -> str:
     ending = ["sum"] * adds + ["activation"] * bool(stage.activation.kind)
     if parts := ["norm"] * has_norm + ending[:: -1 if stage.activation.precedes_sum else 1]:
         return " + ".join(parts)
-    users = {
+    users: set[Any] = {
         "the caller" if user.op == "output" else getattr(user.target, "__name__", user.target) for user in last.users
     }
     return f"alone: its output goes to {' and '.join(sorted(users)) or 'nothing'}"

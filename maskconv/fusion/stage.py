@@ -134,7 +134,7 @@ class Stage:
         gain, offset, mean, variance, epsilon, momentum = norm
         if self.uses_the_batch or mean is not None:
             input = F.batch_norm(input, mean, variance, gain, offset, self.uses_the_batch, momentum, epsilon)
-        elif gain is not None:
+        elif gain is not None and offset is not None:
             input = input * gain + offset
         return self.activation(input, residual, may_overwrite=True)
 
@@ -147,7 +147,8 @@ def convolve_masked(
     layer: Any, mask: Tensor | None, input: Tensor, weight: Tensor, bias: Any, *settings: Any
 ) -> Tensor:
     """`settings` are the stride, padding, dilation and groups, and the output padding of a transposed layer."""
-    stride, padding, dilation, groups, output_padding = (*settings, None)[:5]
+    stride, padding, dilation, groups, *rest = settings
+    output_padding = rest[0] if rest else None
     customs = layer.gradient_rule, layer.weight_transform, layer.kernel
     return convolve(
         weight.dim() - 2, input, weight, bias, stride, padding, dilation, groups, mask, output_padding, *customs

@@ -16,6 +16,7 @@ Work = dict[str, float]
 # Nanoseconds on one core, fitted to timings of random layers on an AMD Zen 5.
 _PRICES: Work = {
     "dense product": 0.7 if LANES == 8 else 0.6,  # the first is from a Zen 3
+    "dense wide product": 0.15 if LANES == 8 else 0,  # on top, for the weight gradient of a filter over a wide map
     "dense element": 1.3,
     "dense weight": 4.0,
     "packed call": 120_000,  # from a Zen 3, between other layers

@@ -91,8 +91,10 @@ def work(call: Call) -> Work:
     slowness = 1.0
     if call.input.dtype == torch.bfloat16:  # estimates; a processor without it emulates it
         slowness = 0.15 if cpu_has_matrix_units() else 0.5 if cpu_has_bfloat16() else 10
+    products = positions * math.prod(weight_shape) / LANES / filled * slowness
     return {
-        "dense product": positions * math.prod(weight_shape) / LANES / filled * slowness,
+        "dense product": products,
+        "dense wide product": products if weight_shape[-1] > 1 and output_shape[-1] >= 64 else 0,
         "dense element": (math.prod(input_shape) + math.prod(output_shape)) * (0.5 if rows == 1 else 1),
         "dense weight": math.prod(weight_shape),
     }

@@ -22,6 +22,7 @@ from maskconv.kernels.interface import Call
 from maskconv.utils.private import packed_convolution
 
 _TENSORS = "target scratch residual bias gain offset mean variance"
+_FORWARD_SHARES = {"dense product": 1 / 4, "dense element": 1 / 3, "dense weight": 1 / 15}  # of a training step
 _REMEMBERED_CALLS = 16  # images of ever new sizes must not fill the memory
 
 
@@ -159,9 +160,8 @@ def _forward_pass(input_shape: Shape, weight_shape: Shape, geometry: Geometry) -
 
 
 def _sparse_is_faster(call: Call, work: Pass) -> bool:
-    """From the prices of a training step, whose three products take one dense pass each, or two sparse ones in all."""
+    """From the prices of a training step, whose three products take two sparse passes in all."""
     ours, theirs = sparse.count_work(call, [work], True), dense.work(call)
     ours |= {"sparse product": ours["sparse product"] * 2 / 3, "sparse weight": 0}
-    theirs = {item: count / 3 for item, count in theirs.items()} | {"packed call": 1}
-    theirs["dense weight"] /= 5  # it is only read
+    theirs = {item: theirs[item] * share for item, share in _FORWARD_SHARES.items()} | {"packed call": 1}
     return costs.nanoseconds(ours) < costs.nanoseconds(theirs)

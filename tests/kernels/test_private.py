@@ -60,7 +60,7 @@ def test_every_private_attribute_in_use_is_looked_for():
     read = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load))
     used = {node.attr for node in read if node.attr.startswith("_")}
     names = *NAMES, *private._FOR_PACKING, private._FOR_PRECISION, private._FOR_MATRIX_UNITS
-    assert used - {"__file__", "__code__"} == {
+    assert used - {"__file__", "__code__", "_backward_hooks"} == {  # no kernel needs these
         part for name in names for part in name.split(".") if part.startswith("_")
     }
 
