@@ -1,5 +1,6 @@
 """Timing arms in turn, and the rows in which they are reported."""
 
+import functools
 import random
 import statistics
 import time
@@ -47,6 +48,7 @@ class Bench:
     batch: int = 64
     training: bool = True
     rest: float = 0.0  # seconds before each step, in which another library's threads stop spinning
+    bfloat16: bool = False  # on a CPU; a GPU always has it
 
     @property
     def on_cpu(self) -> bool:
@@ -75,7 +77,8 @@ class Bench:
         return {name: statistics.median(values) for name, values in times.items()}
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(torch.device(self.device).type, torch.bfloat16, enabled=self.device.startswith("cuda"))
+        enabled = self.bfloat16 or self.device.startswith("cuda")
+        return torch.autocast(torch.device(self.device).type, torch.bfloat16, enabled=enabled)
 
     def step(self, surgery: Surgery | None = None, layout: str = "channels_last") -> Step:
         torch.manual_seed(0)
@@ -102,10 +105,14 @@ class Bench:
 
     def compare(self, arms: dict[str, Step], targets: dict[str, float] | None = None) -> list[Row]:
         """Each arm against the stock model in its faster memory format, which a shorter trial picks."""
-        stock = {layout: self.step(layout=layout) for layout in FORMATS}
-        trial = replace(self, rounds=2).medians(stock)
-        times = self.medians({"stock": stock[min(trial, key=trial.__getitem__)], **arms})
+        times = self.medians({"stock": self.step(layout=_faster_layout(self)), **arms})
         return [speed_row(name, times[name], times["stock"], (targets or {}).get(name)) for name in arms]
+
+
+@functools.cache
+def _faster_layout(bench: Bench) -> str:
+    trial = replace(bench, rounds=2).medians({layout: bench.step(layout=layout) for layout in FORMATS})
+    return min(trial, key=trial.__getitem__)
 
 
 def speed_row(label: str, seconds: float, reference: float, least: float | None = None) -> Row:

@@ -20,8 +20,9 @@ import torch
 
 from maskconv.machine.allocator import tune_allocator
 from maskconv.utils.files import write_text
+from maskconv.utils.private import cpu_has_bfloat16
 from scripts.speed.bench import Bench, Row
-from scripts.speed.cases import fused
+from scripts.speed.cases import fused, networks
 from scripts.speed.cases.memory import allocator, memory
 from scripts.speed.cases.models import channels, dense, uniform
 
@@ -34,7 +35,11 @@ CASES: dict[str, tuple[Callable[[Bench], Any], tuple[str, ...]]] = {
     "channels": (channels, SPEED),
     "dense": (dense, SPEED),
     "fused-training": (fused.training, SPEED),
-    "fused-models": (fused.other_models, SPEED),
+    "fused-autocast": (fused.under_autocast, SPEED),
+    "fused-presets": (fused.presets, SPEED),
+    "bfloat16": (fused.stock_in_bfloat16, SPEED),
+    "fused-networks-training": (networks.training, SPEED),
+    "fused-networks-inference": (networks.inference, SPEED),
     "fused-choice": (fused.choice, ("Case", "`auto`, ms", "Forced, ms", "Speed")),
     "fused-inference-1": (partial(fused.inference, 1), AGAINST_ONNX),
     "fused-inference-16": (partial(fused.inference, 16), AGAINST_ONNX),
@@ -48,8 +53,10 @@ CASES: dict[str, tuple[Callable[[Bench], Any], tuple[str, ...]]] = {
 def why_not(case: str, bench: Bench) -> str | None:
     if not bench.on_cpu and case.split("-")[0] == "fused":
         return "fusion is for the CPU"
-    if not bench.on_cpu and case == "allocator":
+    if not bench.on_cpu and case in ("allocator", "bfloat16"):
         return "it is about the CPU"
+    if case == "fused-autocast" and not cpu_has_bfloat16():
+        return "this processor has no bfloat16"
     if case in ("memory", "allocator") and not (bench.device.startswith("cuda") or Path("/proc/self/status").exists()):
         return "it needs Linux or CUDA"
     return None

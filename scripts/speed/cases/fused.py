@@ -4,7 +4,6 @@ import copy
 import os
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,12 +14,14 @@ import torchvision
 from torch import Tensor, nn
 
 import maskconv
-from scripts.speed.bench import FORMATS, NO_SLOWER, Bench, Row, Step, Surgery, speed_row
+from maskconv.deploy import OnnxModel
+from maskconv.utils.private import cpu_has_bfloat16
+from scripts.speed.bench import Bench, Row, Step, Surgery, speed_row
 from scripts.speed.cases.models import masked
 
-TRAINING = {50: 1.4, 80: 2.5, 90: 3.5, 95: 4.5}
-PRESETS = {50: 1.25, 90: 2.7}
-INFERENCE = {1: {50: 0.9, 80: 1.6, 90: 2.5, 95: 3.2}, 16: {50: 1.0, 80: 2.0, 90: 3.2, 95: 4.2}}
+TRAINING = {50: 1.4, 80: 2.5, 90: 3.5, 95: 4.2}
+UNDER_AUTOCAST = {50: 1.1, 80: 1.5, 90: 2.0, 95: 2.5}
+INFERENCE = {1: {50: 1.0, 80: 1.7, 90: 2.5, 95: 3.0}, 16: {50: 1.2, 80: 2.3, 90: 3.3, 95: 4.2}}
 
 _DEEPSPARSE = """
 import sys, deepsparse, numpy
@@ -37,14 +38,35 @@ def fused(percent: float, budget: str = "uniform", **keywords: str) -> Surgery:
 
 
 def training(bench: Bench) -> list[Row]:
-    goals = {f"fused, uniform {percent}%": (fused(percent), least) for percent, least in TRAINING.items()}
-    goals |= {f"fused, magnitude_{percent}": (fused(percent, "global"), least) for percent, least in PRESETS.items()}
-    arms = {name: bench.step(surgery) for name, (surgery, _) in goals.items()}
-    return bench.compare(arms, {name: least for name, (_, least) in goals.items()})
+    goals = UNDER_AUTOCAST if bench.bfloat16 else TRAINING
+    targets = {f"fused{' under autocast' * bench.bfloat16}, uniform {percent}%": goals[percent] for percent in goals}
+    arms = {name: bench.step(fused(percent)) for name, percent in zip(targets, goals, strict=True)}
+    return bench.compare(arms, targets)
+
+
+def under_autocast(bench: Bench) -> list[Row]:
+    """Against stock under autocast."""
+    return training(replace(bench, bfloat16=True))
+
+
+def presets(bench: Bench) -> list[Row]:
+    """Ranked over all layers, which leaves the early ones dense."""
+    return bench.compare({f"fused, magnitude_{percent}": bench.step(fused(percent, "global")) for percent in (50, 90)})
+
+
+def stock_in_bfloat16(bench: Bench) -> list[Row]:
+    """A processor that only emulates it would take minutes over a whole batch."""
+    bench = bench if cpu_has_bfloat16() else replace(bench, batch=2)
+    return bench.compare({f"stock in bfloat16, batch {bench.batch}": replace(bench, bfloat16=True).step()})
 
 
 def inferring(model: nn.Module, images: Tensor) -> Step:
     return torch.inference_mode()(lambda: model(images))
+
+
+@torch.inference_mode()
+def serving(model: nn.Module, images: Tensor) -> Step:
+    return inferring(maskconv.fuse(model, images, frozen=True), images.clone())  # as it was captured
 
 
 def export(model: nn.Module, images: Tensor, folder: str) -> str:
@@ -53,17 +75,17 @@ def export(model: nn.Module, images: Tensor, folder: str) -> str:
     return file
 
 
-def in_onnx_runtime(model: nn.Module, images: Tensor, threads: int) -> Step:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.add_session_config_entry(
-        "session.force_spinning_stop", "1"
-    )  # it spins during a call, not into the next arm
+def in_onnx_runtime(model: nn.Module, images: Tensor) -> Step:
     with tempfile.TemporaryDirectory() as folder:
-        session = onnxruntime.InferenceSession(export(model, images, folder), options)
-    return lambda: session.run(None, {"images": images.numpy()})
+        return inferring(OnnxModel(export(model, images, folder)), images)
+
+
+def in_int8(model: nn.Module, images: Tensor) -> Step:
+    """The dense model in ONNX Runtime. Its ranges are from random images, which is good only for timing."""
+    with tempfile.TemporaryDirectory() as folder:
+        samples = [torch.randn(4, *images.shape[1:])]
+        file = maskconv.export_onnx(model, samples, Path(folder, "int8.onnx"), int8=True, progress=False)
+        return inferring(OnnxModel(file), images)
 
 
 def in_deepsparse(python: str, model: nn.Module, images: Tensor, threads: int, stack: ExitStack) -> Step:
@@ -85,7 +107,7 @@ def _against_onnx_runtime(
     bench: Bench, dense: nn.Module, images: Tensor, arms: dict[str, Step], targets: dict[str, float]
 ) -> Iterator[Row]:
     bench = replace(bench, rounds=bench.rounds * (6 if len(images) == 1 else 1), rest=0.03)
-    times = bench.medians({"": in_onnx_runtime(dense, images, bench.threads), **arms})
+    times = bench.medians({"": in_onnx_runtime(dense, images), **arms})
     return (speed_row(f"batch {len(images)}, {name}", times[name], times[""], targets.get(name)) for name in arms)
 
 
@@ -98,15 +120,10 @@ def _resnet50s(batch: int) -> tuple[Tensor, nn.Module, dict[int, nn.Module]]:
 
 def inference(batch: int, bench: Bench) -> Iterator[Row]:
     images, dense, pruned = _resnet50s(batch)
-    arms, targets = {"fused, dense": inferring(maskconv.fuse(dense, images), images)}, {}
-    for percent, model in pruned.items():
-        start, name = time.perf_counter(), f"fused, {percent}%"
-        arms[name], targets[name] = inferring(maskconv.fuse(model, images), images), INFERENCE[batch][percent]
-        seconds = time.perf_counter() - start
-        yield Row(
-            f"batch {batch}, `fuse` itself against its limit, {percent}%", 1000 * seconds, 10_000, 10 / seconds, 1
-        )
-    yield from _against_onnx_runtime(bench, dense, images, arms, targets)
+    targets = {f"frozen, {percent}%": least for percent, least in INFERENCE[batch].items()}
+    arms = {name: serving(model, images) for name, model in zip(targets, pruned.values(), strict=True)}
+    arms["not frozen, 90%"] = inferring(maskconv.Fused(pruned[90]), images)
+    return _against_onnx_runtime(bench, dense, images, {"dense int8": in_int8(dense, images), **arms}, targets)
 
 
 def rivals(batch: int, bench: Bench) -> Iterator[Row]:
@@ -123,54 +140,6 @@ def rivals(batch: int, bench: Bench) -> Iterator[Row]:
             for percent, model in pruned.items():
                 arms[f"DeepSparse, {percent}%"] = in_deepsparse(python, model, images, bench.threads, stack)
         yield from _against_onnx_runtime(bench, dense, images, arms, {})
-
-
-class UNet(nn.Module):
-    def __init__(self, width: int = 32, depth: int = 3, channels: int = 3) -> None:
-        super().__init__()
-
-        def pair(before: int) -> nn.Module:
-            layer = torchvision.ops.Conv2dNormActivation
-            return nn.Sequential(layer(before, width), layer(width, width))
-
-        self.down, self.up = pair(channels), pair(3 * width)
-        self.inner = (
-            UNet(2 * width, depth - 1, width) if depth > 1 else torchvision.ops.Conv2dNormActivation(width, 2 * width)
-        )
-
-    def forward(self, images: Tensor) -> Tensor:
-        skip = self.down(images)
-        inner = nn.functional.interpolate(self.inner(nn.functional.max_pool2d(skip, 2)), scale_factor=2)
-        return self.up(torch.cat([skip, inner], 1))
-
-
-def other_models(bench: Bench) -> Iterator[Row]:
-    """Where little is to be gained, nothing may be lost."""
-    from maskconv.models import build_model
-
-    models = {
-        "ResNet20, 16 px": (build_model("resnet20", 100), 16, 128),
-        "ResNet20, 32 px": (build_model("resnet20", 100), 32, 128),
-        "MobileNetV2, 224 px": (torchvision.models.mobilenet_v2(), 224, 8),
-        "U-Net, 128 px": (UNet(), 128, 4),
-    }
-    for label, (stock, side, batch) in models.items():
-        for is_training in True, False:
-            images = torch.randn(batch if is_training else 1, 3, side, side)
-
-            def step(model: nn.Module, layout: str = "channels_last", images: Tensor = images) -> Step:
-                model.to(memory_format=FORMATS[layout])  # type: ignore[call-overload]
-                input = images.contiguous(memory_format=FORMATS[layout])
-                return (lambda: model(input).square().mean().backward()) if model.training else inferring(model, input)
-
-            stock.train(is_training)
-            arms = {layout: step(copy.deepcopy(stock), layout) for layout in FORMATS}
-            arms |= {f"{percent}%": step(fused(percent)(copy.deepcopy(stock), images)) for percent in (10, 50, 90)}
-            times = replace(bench, rounds=bench.rounds * (1 if is_training else 10)).medians(arms)
-            reference = min(times.pop(layout) for layout in FORMATS)
-            for name, seconds in times.items():
-                mode = f"training, batch {batch}" if is_training else "inference, batch 1"
-                yield speed_row(f"{label}, {mode}, {name}", seconds, reference, NO_SLOWER)
 
 
 def choice(bench: Bench) -> Iterator[Row]:

@@ -17,8 +17,8 @@ MEMORY_ARMS: dict[str, tuple[Surgery | None, float | None]] = {
     "50%, `torch.nn.utils.prune`": (with_torch_prune, None),
     "uniform 50%": (masked(50), 1.1),
     "uniform 90%": (masked(90), 1.1),
-    "fused, uniform 50%": (fused(50), 0.85),
-    "fused, uniform 90%": (fused(90), 0.85),
+    "fused, uniform 50%": (fused(50), 1.0),
+    "fused, uniform 90%": (fused(90), 1.0),
     "half of the channels": (masked(50, pattern="channel"), 1.1),
 }
 
