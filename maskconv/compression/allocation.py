@@ -43,7 +43,7 @@ def survey(study: Study, names: Iterable[str], pattern: Pattern) -> dict[str, di
     """The error of the model's output if one layer is pruned and fitted, by layer and for each of `LEVELS`.
 
     The layer's own error gives the curve's shape. It leaves out how errors add up across positions, so one run of the
-    whole model gives the curve's height.
+    whole model gives the curve's height. That run has the filters' variances back, as the final fit will.
     """
     curves = {}
     for name, problem in study.problems(names, "Measuring layers"):
@@ -51,7 +51,7 @@ def survey(study: Study, names: Iterable[str], pattern: Pattern) -> dict[str, di
         for level, (weight, _) in zip(LEVELS, problem.path(study.selector(name, pattern), LEVELS), strict=True):
             errors[level] = problem.error(weight, step=max(1, weight.shape[1] // _FILTERS))
             if level == _MEASURED_LEVEL and errors[level] > 0:
-                height = study.error_with(name, problem, weight) / errors[level]
+                height = study.error_with(name, problem, problem.recalibrated(weight)) / errors[level]
         curves[name] = {level: height * error for level, error in errors.items()}
     return curves
 

@@ -65,7 +65,8 @@ class Compressor:
             masked, masks, sparsities = self._plan(goal)
             fitted = as_stock(masked)
             # Each layer makes up for the error of those before it, so the ones that stay dense are fitted too.
-            for name, problem in self.study.problems(self.study.layers, "Fitting layers", fitted):
+            sums = self.method.channels is None
+            for name, problem in self.study.problems(self.study.layers, "Fitting layers", fitted, sums):
                 live = self._fit(fitted, name, problem, sparsities.get(name), masks.get(name))
                 if name in sparsities or name in masks:
                     masks[name] = live

@@ -44,6 +44,10 @@ class Passes:
         run(self._model, self._inputs[batch], Intercepted(collect))
         return calls
 
+    def shortcut(self, batch: int, weight: Tensor) -> tuple[Tensor, Tensor] | None:
+        """What the output of the only call with `weight` is added to, and the factors of its channels in that sum."""
+        return self._replay(batch).shortcut(weight)
+
     def outputs(self, batch: int, changed: Tensor) -> list[Tensor]:
         """The model's tensors, where nothing before the call with the weight `changed` has changed."""
         replay = self._replay(batch)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from maskconv.compression.calls import Call
+from maskconv.kernels import Geometry
 from maskconv.masks.channels.cutting import WeightLayer, groups_of
 from maskconv.masks.patterns import as_weight, by_filter
 
@@ -51,3 +52,15 @@ def sample_patches(call: Call, count: int, seed: int, part: tuple[float, float] 
         exists = exists & (index[-1] == source)
     patches = input.movedim(1, -1)[tuple(index)].float().mul_(exists[..., None])
     return patches.movedim(-1, 1).unflatten(1, (geometry.groups, -1)).flatten(2).transpose(0, 1)
+
+
+def sample_outputs(call: Call, values: Tensor, count: int, seed: int, part: tuple[float, float]) -> Tensor | None:
+    """`values` at the places of `sample_patches`, as (group, patch, filter). None unless it has the output's shape."""
+    input, shape, geometry = call
+    if geometry is None:
+        fits = values.shape == (*input.shape[:-1], shape[0])
+    else:
+        fits = input.dim() == len(shape) and values.shape == geometry.output_shape(input.shape, shape)
+        ones, zeros = (1,) * (len(shape) - 2), (0,) * (len(shape) - 2)
+        shape, geometry = torch.Size((*shape[:2], *ones)), Geometry(ones, zeros, ones, False, zeros, geometry.groups)
+    return sample_patches(Call(values, shape, geometry), count, seed, part) if fits else None

@@ -12,8 +12,8 @@ from torch import Tensor
 
 Select = Callable[[Tensor, float], Tensor]
 """From scores and a sparsity to a mask."""
-Pair = tuple[Tensor, Tensor]
-"""Patches, and the dense model's from the same places."""
+Pair = tuple[Tensor, ...]
+"""Patches, the dense model's from the same places, and optionally what the output should gain there."""
 
 _BAND = 384  # rows of a covariance that are summed at once
 _PENALTY = 0.7  # ADMM's rho, beside a diagonal of ones
@@ -42,7 +42,7 @@ class Problem:
     ) -> None:
         self.weight = weight
         gram, cross, dense_variance, count = self._gather(pairs, centred, changed)
-        self._unseen = [(patches, weight @ dense.mT) for patches, dense in unseen]
+        self._unseen = [(patches, sum((x.mT for x in gain), weight @ dense.mT)) for patches, dense, *gain in unseen]
         # In these units every entry has a variance near 1 and every filter counts alike, so magnitudes can be compared.
         self._rows = _floored_root(importance).view(*weight.shape[:2], 1)
         columns = _floored_root((gram.diagonal(dim1=1, dim2=2)[:, None] + dense_variance) / 2)
@@ -62,17 +62,21 @@ class Problem:
         gram, cross = self.weight.new_zeros(groups, size, size), torch.zeros_like(self.weight)
         origins, sums = self.weight.new_zeros(2, 2, groups, 1, size)
         squares, output_squares, count = torch.zeros_like(sums[0]), torch.zeros_like(self.weight[..., :1]), 0
+        gains = torch.zeros_like(output_squares)
         for pair in pairs:
             if centred and not count:  # squares about a point near the mean lose no digits
-                origins = torch.stack([each.mean(1, keepdim=True) for each in pair])
-            patches, dense = both = torch.stack(pair).sub_(origins)
+                origins = torch.stack([each.mean(1, keepdim=True) for each in pair[:2]])
+            patches, dense = both = torch.stack(pair[:2]).sub_(origins)
             for start in range(0, size, _BAND):  # the upper triangle is enough
                 band = patches[..., start : start + _BAND]
                 gram[:, start : start + _BAND, start:].baddbmm_(band.mT, patches[..., start:])
             if changed:
                 output = self.weight @ dense.mT
-                cross.baddbmm_(output, patches)
                 output_squares += output.square().sum(2, keepdim=True)
+                for gain in pair[2:]:
+                    output += gain.mT
+                    gains += centred * gain.mT.sum(2, keepdim=True)
+                cross.baddbmm_(output, patches)
             sums += centred * both.sum(2, keepdim=True)
             squares += dense.square().sum(1, keepdim=True)
             count += patches.shape[1]
@@ -85,7 +89,8 @@ class Problem:
         output_mean = self.weight @ dense_mean.mT
         self._means, self._output_variance = origins + sums / count, output_squares / count - output_mean.square()
         gram.div_(count).baddbmm_(mean.mT, mean, alpha=-1)
-        cross.div_(count).baddbmm_(output_mean, mean, alpha=-1)
+        self._mean_gain = gains / count
+        cross.div_(count).baddbmm_(output_mean + self._mean_gain, mean, alpha=-1)
         return gram, cross, squares / count - dense_mean.square(), count
 
     def path(
@@ -158,7 +163,7 @@ class Problem:
 
     def offset(self, weight: Tensor) -> Tensor:
         """What each filter's output lacks on average with `weight`."""
-        return (self.weight @ self._means[1].mT - weight @ self._means[0].mT).flatten()
+        return (self.weight @ self._means[1].mT - weight @ self._means[0].mT + self._mean_gain).flatten()
 
     def channel_costs(self, taps: int) -> Tensor:
         """What removing each input channel adds to the error, when the cheapest go first and the rest make up for them.

@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from maskconv.compression.calls import Call
 from maskconv.compression.outputs import Yardstick
 from maskconv.compression.passes import Passes
-from maskconv.compression.patches import as_matrix, from_matrix, sample_patches
+from maskconv.compression.patches import as_matrix, from_matrix, sample_outputs, sample_patches
 from maskconv.compression.progress import counted
 from maskconv.compression.samples import batches_for, explaining_batches, read_inputs, run, sample_count
 from maskconv.compression.sites import find_sites
@@ -100,10 +101,11 @@ class Study:
                 masked.set_mask(layer.weight != 0)
 
     def problems(
-        self, names: Iterable[str], label: str, pruned: nn.Module | None = None
+        self, names: Iterable[str], label: str, pruned: nn.Module | None = None, sums: bool = False
     ) -> Iterator[tuple[str, Problem]]:
         """Each layer's problem in turn. With `pruned`, a copy of `model`, the patches are what that delivers by then.
 
+        With `sums`, a layer that ends a residual branch also makes up for the error of its shortcut.
         The first samples are held out: to check a fit, or else to measure the model's error.
         """
         wanted = set(names)
@@ -122,7 +124,8 @@ class Study:
                 copies: list[Any] = [model.get_submodule(name) for model in models]
                 sources = [(each, own.weight) for each, own in zip(passes, copies, strict=True)]
                 unseen: list[Pair] = []
-                pairs = self._pairs(sources[: 2 - site.picked], batches, patches, None if pruned is None else unseen)
+                sources = sources[: 2 - site.picked]
+                pairs = self._pairs(sources, batches, patches, None if pruned is None else unseen, sums)
                 centred, changed = self._is_centred(name), pruned is not None
                 yield name, Problem(weight, _in_chunks(pairs), site.importance, centred, unseen, changed)
         finally:
@@ -147,7 +150,7 @@ class Study:
         return max(fitting, batches_for(self.inputs, 2))  # one sample is held out
 
     def _pairs(
-        self, sources: list[tuple[Passes, Tensor]], batches: range, patches: int, unseen: list[Pair] | None
+        self, sources: list[tuple[Passes, Tensor]], batches: range, patches: int, unseen: list[Pair] | None, sums: bool
     ) -> Iterator[Pair]:
         """About so many patches from all calls in `batches`. Those of the first samples go to `unseen` instead."""
         samples = sum(sample_count(self.inputs[batch]) for batch in batches)
@@ -157,17 +160,16 @@ class Study:
             size = sample_count(self.inputs[batch])
             held, waiting = min(size, waiting), max(0, waiting - size)
             alike = [[call.input.shape for call in calls] for calls in (arrived[0], arrived[-1])]
+            lack = _shortcut_error(sources, batch) if sums else None
             values = sum(call.input.numel() for call in arrived[0])
             for seed, calls in enumerate(zip(*arrived[: 1 + (alike[0] == alike[1])], strict=True), start=1000 * batch):
                 share = calls[0].input.numel() / max(values, 1)
                 if held and share and unseen is not None:
                     count = math.ceil(_CHUNK * share * held / held_out)
-                    found = [sample_patches(call, count, seed, (0, held / size)) for call in calls]
-                    unseen.append((found[0], found[-1]))
+                    unseen.append(_sample(calls, lack, count, seed, (0, held / size)))
                 if held < size and share:
                     count = math.ceil(patches * share * (size - held) / (samples - held_out))
-                    found = [sample_patches(call, count, seed, (held / size, 1)) for call in calls]
-                    yield found[0], found[-1]
+                    yield _sample(calls, lack, count, seed, (held / size, 1))
 
     def _is_centred(self, name: str) -> bool:
         return self.layers[name].bias is not None or self.sites[name].mean is not None
@@ -261,6 +263,26 @@ def _bytes(input: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(input))
 
 
+def _shortcut_error(sources: list[tuple[Passes, Tensor]], batch: int) -> tuple[Tensor, Tensor] | None:
+    """What the pruned model's shortcut lacks, and the factors that turn this into each filter's output."""
+    found = [shortcut for passes, weight in sources if (shortcut := passes.shortcut(batch, weight)) is not None]
+    if len(found) != 2 or found[0][0].shape != found[1][0].shape:
+        return None
+    (pruned, _), (dense, factors) = found
+    # A filter that its norm all but silences would need huge weights.
+    squares = factors.float().square()
+    return dense - pruned, (factors / (squares + 0.01 * squares.mean())).nan_to_num()
+
+
+def _sample(
+    calls: tuple[Call, ...], lack: tuple[Tensor, Tensor] | None, count: int, seed: int, part: tuple[float, float]
+) -> Pair:
+    found = [sample_patches(call, count, seed, part) for call in calls]
+    if lack is None or (gain := sample_outputs(calls[0], lack[0], count, seed, part)) is None:
+        return found[0], found[-1]
+    return found[0], found[-1], gain * lack[1].expand(len(gain) * gain.shape[2]).reshape(len(gain), 1, -1)
+
+
 def _in_chunks(pairs: Iterable[Pair]) -> Iterator[Pair]:
     """Small batches give few patches each, and a product of those would wait for the memory."""
     pending = iter(pairs)
@@ -272,5 +294,4 @@ def _in_chunks(pairs: Iterable[Pair]) -> Iterator[Pair]:
                 break
         if not count:
             return
-        patches, dense = zip(*chunk, strict=True)
-        yield torch.cat(patches, 1), torch.cat(dense, 1)
+        yield tuple(torch.cat(parts, 1) for parts in zip(*chunk, strict=False))

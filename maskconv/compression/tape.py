@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -20,6 +21,7 @@ from maskconv.utils.calling import call, kept_random_state, tensors_in
 from maskconv.utils.private import tree_flatten, tree_leaves, tree_unflatten, write_count
 
 _COMPARABLE = type(None), int, float, str, torch.Size, torch.dtype, torch.device, torch.layout
+_SUMS = torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__
 
 
 class _Number(int):
@@ -77,11 +79,36 @@ class Tape:
         length = next((i for i, step in enumerate(self.steps) if not step.can_be_replayed()), len(self.steps))
         self.outputs = outputs if repeats and length == len(self.steps) and None not in outputs else None
         del self.steps[length * repeats :]
+        self._readers: dict[int, list[_Step]] = defaultdict(list)
         for step in self.steps:
             step.arguments = [each.tensor() if isinstance(each, _Constant) else each for each in step.arguments]
+            for number in (each for each in step.arguments if isinstance(each, _Number)):
+                self._readers[number].append(step)
         self.turns = {key: turn for key, (turn, *more) in self._turns.items() if not more and turn < len(self.steps)}
         held = self._plan_memory(len(tensors_in(input)))
         self.held = {key: held[turn] for key, turn in self.turns.items()}
+
+    def shortcut(self, weight: Tensor) -> tuple[int, Tensor] | None:
+        """The number of the tensor that the output of the call with `weight` is added to, and that output's factors.
+
+        None unless the sum alone reads the output, directly or through a batch norm.
+        """
+        step, factors = self.steps[self.turns[id(weight)]], weight.new_ones(1)
+        reader = self._only_reader(step)
+        if reader is not None and reader.function is F.batch_norm:
+            (_, _, variance), norm = tree_unflatten(reader.arguments, reader.structure)
+            if norm["training"] or any(isinstance(x, _Number) for x in reader.arguments[1:]):
+                return None
+            factors = (variance + norm["eps"]).rsqrt() * (1 if norm["weight"] is None else norm["weight"])
+            step, reader = reader, self._only_reader(reader)
+        if reader is None or reader.function not in _SUMS or list(map(type, reader.arguments)) != [_Number] * 2:
+            return None
+        return reader.arguments[reader.arguments[0] == step.results[0]], factors
+
+    def _only_reader(self, writer: _Step) -> _Step | None:
+        """Steps that give no tensor, as they only ask for a shape, do not count."""
+        readers = [step for step in self._readers[writer.results[0]] if _Number in map(type, step.results)]
+        return readers[0] if len(readers) == 1 and writer.results[0] not in (self.outputs or ()) else None
 
     def _record(self, model: nn.Module, input: Any) -> tuple[list[Any], list[Tensor]]:
         input = for_model(input, model)
@@ -129,6 +156,11 @@ class Replay:
         """Stop in front of the only call with `weight`, and return it. None if the replay cannot."""
         turn = self.tape.turns.get(id(weight))
         return self._operation() if turn is not None and self._reach(turn) else None
+
+    def shortcut(self, weight: Tensor) -> tuple[Tensor, Tensor] | None:
+        """`Tape.shortcut` with the tensor in place of its number, if that exists in front of the call with `weight`."""
+        found = None if self.up_to(weight) is None else self.tape.shortcut(weight)
+        return (self._values[found[0]], found[1]) if found is not None and found[0] in self._values else None
 
     def outputs(self) -> list[Tensor] | None:
         """The model's tensors, by a copy that runs to the end. None if the replay cannot."""
