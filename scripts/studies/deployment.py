@@ -106,6 +106,7 @@ class Files:
             model = maskconv.compress(self._model(self.weights), self.fitting, macs=0.5, pattern="channel")
             save_tensors(half, maskconv.shrink(model, self.fitting[0]).state_dict())
         root = [f"data.root='{self.root}'"] if self.root else []
+        tune_allocator()
         train_arms(compose([*TRAINING, *root, f"model.weights='{half}'", f"output='{self.output / 'runs'}'"]))
         (checkpoint,) = self.output.glob(f"runs/*/{CHECKPOINT_FILE}")
         maskconv.export_onnx(self._model(checkpoint), self.fitting, path, int8=True)
@@ -167,7 +168,6 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=files_of_rows, help="make and judge these files, and time none")
     options = parser.parse_args()
 
-    tune_allocator()
     files = Files(options.weights, options.root, options.output / resolve_weights("resnet50", options.weights))
     test = functools.cache(lambda: prepared(files.dataset, files.dataset.test.images))
     if options.only:
