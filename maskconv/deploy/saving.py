@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from maskconv.deploy.packages import require
-from maskconv.utils.calling import arguments_for, call, tensors_in
+from maskconv.utils.calling import arguments_for, call, copy_model, tensors_in
 from maskconv.utils.examples import evaluating
+from maskconv.utils.private import tree_map_only
 
 INPUT, OUTPUT = "images", "logits"
 LAYOUT_KEY = "maskconv.outputs"
@@ -24,6 +25,9 @@ LAYOUT_KEY = "maskconv.outputs"
 def save_onnx(model: nn.Module, example: Any, path: Path) -> None:
     """One file that holds the weights and takes any batch size. `example` is a batch of at least two."""
     require()
+    # In channels_last, a global pool is written as a gather, which OpenVINO computes wrongly behind int8 layers.
+    model = copy_model(model).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    example = tree_map_only(Tensor, lambda tensor: tensor.clone(memory_format=torch.contiguous_format), example)
     args, kwargs = arguments_for(model, example)
     shapes = torch.export.ShapesCollection()
     for tensor in tensors_in(example):

@@ -188,3 +188,11 @@ def test_a_grid_holds_zero_and_is_no_worse_than_min_max(seed, shift, size, recti
     grid = grids.choose_grid(list(values.split(7000)), symmetric)
     assert grid.snap(torch.zeros(1)) == 0
     assert (grid.snap(values) - values).norm() <= 1.02 * (plain - values).norm()
+
+
+def test_the_memory_format_leaves_no_trace_in_the_file(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4))
+    images = torch.randn(8, 3, 6, 6).contiguous(memory_format=torch.channels_last)
+    path = export_onnx(model.to(memory_format=torch.channels_last), [images], tmp_path / "float.onnx")
+    assert "Gather" not in {node.op_type for node in onnx.load(path).graph.node}
+    assert not model[0].weight.is_contiguous()
