@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,23 +18,32 @@ class Buffers:
 
     def __init__(self) -> None:
         self._free: list[np.ndarray] = []
+        self._lent: dict[int, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}  # by the reference's id
         self._lock = threading.Lock()
 
     def allocator(self, like: Tensor, lends: bool) -> Callable[[], Tensor]:
         """Makes CPU tensors `like` this one. Those that are not lent are ordinary ones, to give to others."""
-        if lends and like.nbytes >= _LEAST_LENT:
-            return partial(self._lend, like.nbytes, like.dtype, like.shape, like.stride())
-        return partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device="cpu")
+        if not lends or like.nbytes < _LEAST_LENT:
+            return partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device="cpu")
+        strides = tuple(like.itemsize * each for each in like.stride())
+        lend = partial(self._lend, like.nbytes, tuple(like.shape), strides)
+        if like.dtype == torch.float32:
+            return partial(lend, np.float32)
+        return lambda: lend(f"i{like.itemsize}").view(like.dtype)  # NumPy has no bfloat16
 
-    def _lend(self, size: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
+    def _lend(self, size: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Tensor:
         with self._lock:  # returning one needs no lock, as that only appends
             fits = [(len(buffer), -index) for index, buffer in enumerate(self._free) if len(buffer) >= size]
             buffer = self._free.pop(-min(fits)[1] if fits else 0) if self._free else None
         if buffer is None or len(buffer) < size:
             buffer = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
-        lent = buffer[:size]
-        weakref.finalize(lent, self._free.append, buffer)
-        return torch.frombuffer(lent, dtype=dtype).as_strided(shape, strides)
+        lent = np.ndarray(shape, dtype, buffer, 0, strides)
+        reference = weakref.ref(lent, self._take_back)
+        self._lent[id(reference)] = reference, buffer
+        return torch.from_numpy(lent)
+
+    def _take_back(self, reference: object) -> None:
+        self._free.append(self._lent.pop(id(reference))[1])
 
 
 _shared: "weakref.WeakValueDictionary[None, Buffers]" = weakref.WeakValueDictionary()
