@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from maskconv.kernels.activation import IDENTITY, NONE, Activation
-from maskconv.kernels.buffers import scratch
+from maskconv.kernels.buffers import scratch, transient
 from maskconv.kernels.cpu.machine import LANES, LINE, STREAMED_BYTES
 from maskconv.kernels.cpu.norm_table import PRODUCT_SUM, ROWS, SUM, WAS_FAR
 from maskconv.kernels.geometry import Shape, is_channels_last
@@ -57,7 +57,7 @@ def forward(
 
 def repeat(input: Tensor, table: Tensor, activation: Activation) -> Tensor:
     """The output of `forward` once more, for an input with its channels last and no residual."""
-    output = torch.empty_like(input)
+    output = _transient_like(input)
     _passes(input, activation).write(input, None, table, output, None)
     return output
 
@@ -81,9 +81,9 @@ def backward(
     residual = None if residual is None else laid_out_like(residual, input)
     table = _on_host(table).clone()
     weight = None if weight is None else _on_host(weight)
-    grad_input, gated = torch.empty_like(input), None
+    grad_input, gated = _transient_like(input), None
     if activation.kind != NONE:
-        gated = grad_input if output is None and residual is None else torch.empty_like(input)
+        gated = grad_input if output is None and residual is None else _transient_like(input)
     # What was just read is in the cache anyway.
     passes = _passes(input, activation, backward=True, may_stream=gated is not grad_input)
     sums = scratch(passes.scratch_size)
@@ -92,6 +92,10 @@ def backward(
     passes.write(input, gated, table, grad_input, None)
     grad_residual = grad_output if activation.precedes_sum else gated
     return grad_input, table[PRODUCT_SUM].clone(), table[SUM].clone(), grad_residual
+
+
+def _transient_like(tensor: Tensor) -> Tensor:
+    return transient(tensor.shape, tensor.stride(), tensor.dtype)
 
 
 def _on_host(numbers: Tensor) -> Tensor:

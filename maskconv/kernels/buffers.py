@@ -1,8 +1,9 @@
 """Memory that is used again, and so is neither faulted in nor far from the caches."""
 
+import math
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 _LEAST_LENT = 1 << 18  # bytes; the allocator itself keeps smaller blocks
+_LEAST_TRANSIENT = 1 << 22
+_ALIGNMENT = 64  # as torch's own
 
 
 class Buffers:
@@ -52,6 +55,20 @@ _shared: "weakref.WeakValueDictionary[None, Buffers]" = weakref.WeakValueDiction
 def shared_buffers() -> Buffers:
     """The same for all, until nobody holds it."""
     return _shared.setdefault(None, Buffers())
+
+
+def transient(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A CPU tensor without gaps, of which a backward pass makes and frees many.
+
+    torch asks for aligned blocks, and glibc cannot put one where another of its size was. The heap would grow by a
+    third, so a large one is aligned here, in a plain block.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LEAST_TRANSIENT:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    aligned = torch.frombuffer(block, dtype=dtype, count=math.prod(shape), offset=-block.ctypes.data % _ALIGNMENT)
+    return aligned.as_strided(shape, strides).detach()  # autograd adds to a gradient in place unless it is a view
 
 
 _own = threading.local()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from maskconv.kernels import costs
 from maskconv.kernels.activation import IDENTITY
-from maskconv.kernels.buffers import scratch
+from maskconv.kernels.buffers import scratch, transient
 from maskconv.kernels.cpu.machine import ACCUMULATORS, LANES, STREAMED_BYTES, TILE, TILE_COSTS
 from maskconv.kernels.cpu.tiling import TABLE_BYTES, Blocks, Pass, Tiles, make_blocks, make_tiles
 from maskconv.kernels.geometry import Geometry, Shape, channels_last_strides, is_channels_last
@@ -87,7 +87,11 @@ class SparsePlan:
         last = work.interleaved or memory_format != torch.contiguous_format
         source = arranged(source, True) if work.interleaved else source
         saved = None if saved is None else arranged(saved, last)
-        target = empty(work.target, source, last)
+        is_gradient = work.spreads != self._geometry.transposed
+        if is_gradient and last:
+            target = transient(work.target, channels_last_strides(work.target), source.dtype)
+        else:
+            target = empty(work.target, source, last)
         weight = weight if is_channels_last(weight) else weight.contiguous()
         kind = work, source.stride(), last, weight.stride(), source.dtype, saved is None, torch.get_num_threads()
         latest = self._latest.get(work.spreads)

@@ -30,6 +30,7 @@ FORMAT_VERSION = 1
 
 SPEED = "Case", "ms", "Stock, ms", "Speed"
 AGAINST_ONNX = "Case", "ms", "ONNX Runtime, ms", "Speed"
+MEMORY = "Peak memory", "MiB", "Stock, MiB", "Ratio"
 CASES: dict[str, tuple[Callable[[Bench], Any], tuple[str, ...]]] = {
     "uniform": (uniform, SPEED),
     "channels": (channels, SPEED),
@@ -45,7 +46,8 @@ CASES: dict[str, tuple[Callable[[Bench], Any], tuple[str, ...]]] = {
     "fused-inference-16": (partial(fused.inference, 16), AGAINST_ONNX),
     "fused-rivals-1": (partial(fused.rivals, 1), AGAINST_ONNX),
     "fused-rivals-16": (partial(fused.rivals, 16), AGAINST_ONNX),
-    "memory": (memory, ("Peak memory", "MiB", "Stock, MiB", "Ratio")),
+    "fused-memory": (partial(memory, only="fused"), MEMORY),
+    "memory": (memory, MEMORY),
     "allocator": (allocator, ("Allocator", "Tuned", "Default", "Ratio")),
 }
 
@@ -57,7 +59,9 @@ def why_not(case: str, bench: Bench) -> str | None:
         return "it is about the CPU"
     if case == "fused-autocast" and not cpu_has_bfloat16():
         return "this processor has no bfloat16"
-    if case in ("memory", "allocator") and not (bench.device.startswith("cuda") or Path("/proc/self/status").exists()):
+    if case.endswith(("memory", "allocator")) and not (
+        bench.device.startswith("cuda") or Path("/proc/self/status").exists()
+    ):
         return "it needs Linux or CUDA"
     return None
 

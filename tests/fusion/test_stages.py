@@ -11,7 +11,7 @@ from torch import nn
 
 import maskconv
 from maskconv.fusion.stage import Stage, Store
-from maskconv.kernels import Geometry, activation, batch_norm, sparse
+from maskconv.kernels import Geometry, activation, batch_norm, buffers, sparse
 from maskconv.kernels.activation import Activation
 
 ACTIVATIONS = {
@@ -70,6 +70,7 @@ def test_a_stage_equals_its_operations(name, sums, dtype, mode, kernel, shape, f
     with pytest.MonkeyPatch.context() as patch:
         for module in batch_norm, sparse:
             patch.setattr(module, "STREAMED_BYTES", 0 if streamed else 1 << 30)
+        patch.setattr(buffers, "_LEAST_TRANSIENT", 0 if streamed else 1 << 30)
         with torch.set_grad_enabled(trains), torch.autocast("cpu", torch.bfloat16, dtype == torch.bfloat16):
             norm = gain, offset, mean, variance, 1e-3, 0.1
             actual = stage.run(x, residual if sums else None, layer.weight, layer.mask, layer.bias, *norm)

@@ -41,12 +41,12 @@ def in_new_process(bench: Bench, arm: str | None, tuned: bool = True) -> tuple[f
         return pool.submit(_peak_and_time, bench, arm, tuned).result()
 
 
-def memory(bench: Bench) -> Iterator[Row]:
+def memory(bench: Bench, only: str = "") -> Iterator[Row]:
     for tuned in (True, False) if bench.on_cpu else (False,):
         stock, _ = in_new_process(bench, None, tuned)
-        for arm, (_, most) in MEMORY_ARMS.items():
+        for arm in (each for each in MEMORY_ARMS if each.startswith(only)):
             used, _ = in_new_process(bench, arm, tuned)
-            yield Row(arm + ", tuned allocator" * tuned, used, stock, used / stock, most=most)
+            yield Row(arm + ", tuned allocator" * tuned, used, stock, used / stock, most=MEMORY_ARMS[arm][1])
 
 
 def allocator(bench: Bench) -> list[Row]:
