@@ -127,6 +127,7 @@ class _BatchNorm(torch.autograd.Function):
         if activation.kind != NONE:  # hooks may have changed a saved tensor
             input = input.to(grad_output.dtype).contiguous(memory_format=torch.channels_last)
         is_supported = is_eager(grad_output, input) and batch_norm.supports(input) and input.dtype == grad_output.dtype
+        gradients: tuple[Tensor, ...]
         if is_supported and not (torch.is_grad_enabled() or has_tangents()):
             gradients = batch_norm.backward(grad_output, input, weight, table, activation, output, residual)
         else:  # by differentiable operations
