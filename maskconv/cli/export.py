@@ -33,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @show_log(visible=True)
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.data and "int8" not in (arguments.format or ()):
+        raise UserError("Only int8 is made from images. Add --format int8, or leave out --data.")
     folder = arguments.run.expanduser()
     output = (arguments.output or folder / "export").expanduser()
     written, failed = [], []

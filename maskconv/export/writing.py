@@ -80,7 +80,7 @@ def export_run(
     """
     run = load_trained(folder, run_code=run_code)
     exporter = _Exporter(run, least_shrinkage=0.0 if formats else _LEAST_SHRINKAGE)
-    manifest = _open_manifest(output, run, checkpoint_hash(folder))
+    manifest = _open_manifest(output, run, checkpoint_hash(folder), formats or _EXACT_FORMATS)
     images = sample(run) if sample and "int8" in (formats or ()) else torch.empty(0)
     for name in dict.fromkeys(formats or _EXACT_FORMATS):
         for file in FORMATS[name]:
@@ -102,7 +102,7 @@ def checkpoint_hash(folder: Path) -> str:
     return hashlib.sha256((folder / CHECKPOINT_FILE).read_bytes()).hexdigest()
 
 
-def _open_manifest(output: Path, run: TrainedRun, digest: str) -> dict[str, Any]:
+def _open_manifest(output: Path, run: TrainedRun, digest: str, formats: Sequence[str]) -> dict[str, Any]:
     """What `model.json` is to hold. An earlier export of the same run is added to; other files are never replaced."""
     if output.exists() and not output.is_dir():
         raise UserError(f"{output} is a file. Give --output a folder.")
@@ -115,9 +115,12 @@ def _open_manifest(output: Path, run: TrainedRun, digest: str) -> dict[str, Any]
     except (FileNotFoundError, AttributeError, LookupError, TypeError, ValueError):
         same_run, files = False, {}
     names = [MANIFEST_FILE, ROSTER_FILE, *usage_files(run, []), *(file for files in FORMATS.values() for file in files)]
-    if not same_run and (taken := [name for name in names if (output / name).exists()]):
+    if same_run:
+        names = [file for name in formats for file in FORMATS[name] if file not in files]
+    if taken := [name for name in names if (output / name).exists()]:
         raise UserError(
-            f"{output} already holds {', '.join(taken)}, and not from this run. Move them, or choose another --output."
+            f"{output} already holds {', '.join(taken)}, and not from an export of this run. Move them, or choose "
+            "another --output."
         )
     return manifest_of(run, digest) | {"files": files}
 

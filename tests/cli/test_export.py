@@ -168,8 +168,23 @@ def test_an_export_is_added_to_but_other_files_are_never_replaced(tmp_path, caps
     for folder in (output, tmp_path):
         before = (folder / "README.md").read_bytes()
         assert main(["export", str(tmp_path / "second"), "-o", str(folder)]) == 1
-        assert "not from this run" in capsys.readouterr().err
+        assert "not from an export of this run" in capsys.readouterr().err
         assert (folder / "README.md").read_bytes() == before
+
+
+def test_the_users_file_in_an_export_is_kept(tmp_path, capsys):
+    write_run(tmp_path)
+    assert main(["export", str(tmp_path), "-f", "state_dict"]) == 0
+    (tmp_path / "export/compact.pt").write_text("mine")
+    assert main(["export", str(tmp_path), "-f", "state_dict"]) == 0
+    assert main(["export", str(tmp_path), "-f", "compact"]) == 1
+    assert "already holds compact.pt" in capsys.readouterr().err
+    assert (tmp_path / "export/compact.pt").read_text() == "mine"
+
+
+def test_images_without_int8_are_refused(tmp_path, capsys):
+    assert main(["export", str(tmp_path), "--data", "photos"]) == 1
+    assert "Add --format int8" in capsys.readouterr().err
 
 
 def test_a_folder_of_runs_is_not_a_run(tmp_path, capsys):
