@@ -72,11 +72,12 @@ def _of_torchvision(name: str, weights: Any, arguments: Mapping[str, Any]) -> St
 
 
 def _recorded_with(file: Path) -> Statistics | None:
-    """In a run's checkpoint, in the model.json of an export that lists `file`, or in a copy of timm's repository."""
+    """In a run's checkpoint, in the model.json of `file`'s export or release, or in a copy of timm's repository."""
     with suppress(Exception):  # it is some other kind of file, which `read_weights` judges
         return _statistics_in(torch.load(file, map_location="meta", weights_only=True, mmap=True)["network"])
-    with suppress(OSError, LookupError, TypeError, ValueError):
-        if file.name in (manifest := json.loads(file.with_name("model.json").read_bytes()))["files"]:
+    with suppress(OSError, AttributeError, LookupError, TypeError, ValueError):
+        manifest = json.loads(file.with_name("model.json").read_bytes())
+        if file.name in manifest.get("files", ["shrunk.pt"]):  # a release lists none
             return _statistics_in(manifest)
     return _in_timm_config(file.with_name("config.json"))
 

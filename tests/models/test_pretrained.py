@@ -57,6 +57,9 @@ def test_the_statistics_come_from_the_hub_or_from_beside_the_file(tmp_path, monk
     assert own_statistics("resnet20", str(file), {}) == own_statistics("resnet20", "owner/with-config", {}) == THEIRS
     (tmp_path / "model.json").write_text(json.dumps({"files": {file.name: {}}, "mean": [0] * 3, "std": [1] * 3}))
     assert own_statistics("resnet20", str(file), {}) == ((0, 0, 0), (1, 1, 1))
+    (tmp_path / "model.json").write_text(json.dumps({"mean": [0] * 3, "std": [1] * 3}))  # as `optimize` writes it
+    assert own_statistics("resnet20", str(file), {}) == THEIRS
+    assert own_statistics("resnet20", str(file.rename(tmp_path / "shrunk.pt")), {}) == ((0, 0, 0), (1, 1, 1))
 
 
 def test_a_new_run_takes_the_weights_statistics_and_a_stored_run_keeps_its_own(tmp_path):
