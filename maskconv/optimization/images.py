@@ -12,20 +12,23 @@ from torch import Tensor
 
 from maskconv.data import load_data
 from maskconv.data.sources.base import Files, Labelled
-from maskconv.data.sources.folders import fold
+from maskconv.data.sources.folders import TEST_FOLDERS, class_folders, fold, subfolder
 from maskconv.data.sources.layouts import list_images
 from maskconv.deploy.inputs import samples_wanted
+from maskconv.deploy.loss import beats_chance
 from maskconv.evaluation import find_images
 from maskconv.evaluation.accuracy import input_batches, model_labels
 from maskconv.evaluation.images import LabelledImages, own_data, stream_of
 from maskconv.export.trained import TrainedRun
 from maskconv.optimization.subjects import numbered
 from maskconv.utils.errors import UserError
+from maskconv.utils.examples import outputs_on
 from maskconv.utils.text import printable
 
 log = logging.getLogger(__name__)
 
 _BATCH = 64
+_TO_CHECK_NAMES = 512  # images
 
 
 def sample_batches(
@@ -33,9 +36,11 @@ def sample_batches(
 ) -> tuple[TrainedRun, Iterator[Any]]:
     """`run` with the class names that the images give it, and their batches. No test split is used."""
     images = _sample(run, path, samples or samples_wanted(max_loss, 4 * math.prod(run.input_size)), run_code)
-    run = _named(run, images.classes)
+    run = _named(run, images)
     if images.classes and _has_models_classes(images, run):
         return run, input_batches(run, images, _BATCH)
+    if images.classes:
+        log.info("Their classes are not the model's, so the loss is estimated without labels.")
     return run, _without_labels(run, images)
 
 
@@ -49,9 +54,12 @@ def _shuffled(count: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(0))
 
 
+def _some_of(images: LabelledImages, count: int) -> LabelledImages:
+    return replace(images, split=images.split.take(_shuffled(len(images.split))[:count].sort().values))
+
+
 def _sample(run: TrainedRun, path: Path | None, samples: int, run_code: bool) -> LabelledImages:
-    images = _of_run(run, samples, run_code) if path is None else _in_folder(run, path)
-    images = replace(images, split=images.split.take(_shuffled(len(images.split))[:samples].sort().values))
+    images = _some_of(_of_run(run, samples, run_code) if path is None else _in_folder(run, path), samples)
     kind = "generated " * images.generated
     log.info("Reading %d %simages from %s.", len(images.split), kind, printable(images.origin))
     return images
@@ -76,28 +84,47 @@ def _in_folder(run: TrainedRun, path: Path) -> LabelledImages:
     try:
         listing = list_images(path) if path.exists() else None
     except UserError as error:
+        if path.is_file():
+            raise
         log.info("The images are taken without labels, which cannot be read: %s", error)
         listing = None
-    if listing is None:
-        files = find_images([path])
-        return LabelledImages(stream_of(run, Labelled(Files(files), [0] * len(files))), (), str(path))
-    origin = f"the training set in {path}" if listing.test else str(path)
-    return LabelledImages(stream_of(run, listing.train), listing.classes, origin)
+    if listing is not None:
+        origin = f"the training set in {path}" if listing.test else str(path)
+        images = LabelledImages(stream_of(run, listing.train), listing.classes, origin)
+        if not _are_albums(images, run, path):
+            return images
+        log.info("The folders are not the model's classes, so the images are taken without labels.")
+    if path.is_dir() and any(subfolder(path, name) for name in TEST_FOLDERS):
+        path = subfolder(path, "train") or path
+    files = find_images([path])
+    return LabelledImages(stream_of(run, Labelled(Files(files), [0] * len(files))), (), str(path))
 
 
-def _named(run: TrainedRun, names: tuple[str, ...]) -> TrainedRun:
-    """A model without names gets them if there is one for each output, and letter case does not change their order."""
+def _are_albums(images: LabelledImages, run: TrainedRun, path: Path) -> bool:
+    """Folders that cannot be the model's classes only sort the images, and more may lie beside them."""
+    are_folders = path.is_dir() and {folder.name for folder in class_folders(path)} == set(images.classes)
+    return are_folders and len(images.classes) != len(run.classes) and not _has_models_classes(images, run)
+
+
+def _named(run: TrainedRun, images: LabelledImages) -> TrainedRun:
+    """A model without names gets them if there is one for each output, and its answers bear out their order."""
+    names = images.classes
     unnamed = run.data is None and run.classes == numbered(len(names)) and set(names) != set(run.classes)
     if not unnamed or sorted(names) != sorted(names, key=fold):
         return run
+    named = replace(run, classes=tuple(sorted(names)))
+    some = _some_of(images, _TO_CHECK_NAMES)
+    pairs = [(outputs_on(run.model, [input])[0], labels) for input, labels in input_batches(named, some, _BATCH)]
+    if not beats_chance(*map(torch.cat, zip(*pairs, strict=True))):
+        log.warning("With the classes in alphabetical order the model does no better than chance, so it keeps numbers.")
+        return run
     log.info("The model's outputs are taken to be the %d classes in alphabetical order.", len(names))
-    return replace(run, classes=tuple(sorted(names)))
+    return named
 
 
 def _has_models_classes(images: LabelledImages, run: TrainedRun) -> bool:
     try:
         model_labels(images, run.classes)
     except UserError:
-        log.info("Their classes are not the model's, so the loss is estimated without labels.")
         return False
     return True

@@ -44,7 +44,12 @@ def open_subject(name: str, weights: str | None, preprocessing: dict, run_code: 
     if not Path(name).expanduser().exists():
         model, steps, classes = load_pretrained(name)
         return _described(model, name.partition(".")[0], steps, classes)
-    run = open_classifier(name, "cpu", run_code=run_code).run
+    try:
+        run = open_classifier(name, "cpu", run_code=run_code).run
+    except UserError as error:
+        if Path(name).expanduser().is_dir():
+            raise
+        raise UserError(f"{error}\nTo optimise your own network, give FILE.py:NAME and --weights FILE.") from error
     if isinstance(run.model, OnnxModel):
         raise UserError(f"{name} is an ONNX model, and only torch's can lose channels. Give its run or a .pt file.")
     return run

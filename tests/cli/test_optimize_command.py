@@ -85,6 +85,34 @@ def test_other_folders_give_all_images_without_labels(project, change):
     assert run.model(torch.cat(list(batches))).argmax(1).bincount().tolist() == [30, 30, 30]
 
 
+def test_names_in_another_order_than_the_models_are_not_taken(project):
+    (project / "photos/blue").rename(project / "photos/sky")
+    run, batches = sample_batches(subject(), project / "photos", 9, None, run_code=False)
+    assert run.classes == ("0", "1", "2")
+    assert len(torch.cat(list(batches))) == 90
+
+
+def test_images_beside_albums_are_taken_too(project):
+    for file in list(project.glob("photos/red/*")):
+        file.rename(project / "photos" / file.name)
+    (project / "photos/red").rmdir()
+    assert len(torch.cat(list(sample_batches(subject(), project / "photos", 9, None, False)[1]))) == 90
+
+
+def test_a_test_split_is_left_alone_where_the_labels_cannot_be_read(project):
+    (project / "data/test/red").mkdir(parents=True)
+    (project / "data/test/red/0.png").write_bytes(b"never read")
+    (project / "photos").rename(project / "data/train")
+    (project / "data/train/empty").mkdir()
+    assert len(torch.cat(list(sample_batches(subject(), project / "data", 9, None, False)[1]))) == 90
+
+
+def test_a_table_with_a_wrong_row_is_not_taken_for_an_image(project):
+    (project / "labels.csv").write_text("file,label\nphotos/red/0.png,red\nphotos/blue/gone.png,blue\n")
+    with pytest.raises(UserError, match="Line 3"):
+        sample_batches(subject(), project / "labels.csv", 9, None, False)
+
+
 def test_a_test_split_is_left_alone(project):
     (project / "data/test/red").mkdir(parents=True)
     (project / "data/test/red/0.png").write_bytes(b"never read")
@@ -109,6 +137,7 @@ def test_a_run_is_optimised_on_its_training_images(project, tiny):
         (["colour_net.py:build", "nowhere", *OWN], "nowhere does not exist"),
         (["colour_net.py:too_wide", "photos", *OWN], "do not fit"),
         (["resnet18", "photos", "--image-size", "8"], "go with --weights"),
+        (["trained.pt", "photos"], "FILE.py:NAME and --weights FILE"),
         (["runs/mistyped", "photos"], "runs/mistyped"),
         (["colour_net.py:build", "photos", *OWN, "--max-loss", "9", "-o", "trained.pt"], "is a file"),
     ],
