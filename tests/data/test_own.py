@@ -243,12 +243,26 @@ def test_files_get_the_datasets_own_resizing(own, class_folders, batches, steps,
         ("T.ToTensor(), T.Lambda(lambda image: image.flip(0))", None),
         ("T.RandomCrop(8), T.ToTensor()", None),
         ("T.ToTensor()", "resize((8, 8))"),
+        ("T.ToTensor()", "point(lambda level: 255 - level)"),
+        ("T.ToTensor()", "rotate(90)"),
     ],
 )
 def test_where_the_resizing_cannot_be_known_files_are_refused(own, class_folders, steps, first):
     root = class_folders({"a": 2, "b": 2}, size=(14, 14))
     with pytest.raises(UserError, match="not known how an image file becomes its input"):
         folder_dataset(own, root, steps, first).preprocessing()(root.glob("test/*/*"))
+
+
+@pytest.mark.parametrize("steps", ["T.ToTensor()", ""])
+def test_a_file_is_never_turned_otherwise_than_the_dataset_turned_it(own, class_folders, batches, steps):
+    root = class_folders({"a": 2, "b": 2}, size=(8, 8))
+    (tags := Image.Exif())[0x0112] = 6
+    for file in root.rglob("*.png"):
+        Image.open(file).copy().save(file, exif=tags)
+    made = batches(folder_dataset(own, root, steps))
+    assert made.preprocessing.from_files == (not steps)  # ImageFolder ignores the tag, and a tensor has lost it
+    if not steps:
+        torch.testing.assert_close(made.preprocessing(sorted(root.glob("test/*/*"))), next(made.test())[0])
 
 
 def test_a_stored_step_names_nothing_else():

@@ -27,6 +27,7 @@ from maskconv.data.decoding.splits import decode, streamed, streams
 from maskconv.data.decoding.steps import GREY, TO_FLOATS, Step, describe, run_steps
 from maskconv.data.seeds import peek, seed_all
 from maskconv.data.sources.base import Files, Source
+from maskconv.data.sources.folders import NOT_PICTURES
 from maskconv.data.sources.scales import Scale, judge_scale, normalisation
 from maskconv.data.user_code import as_picture, running
 from maskconv.machine.workers import unshared_connections
@@ -55,6 +56,7 @@ class Items(Source):
             raise UserError(f"{target} returns an empty {_SPLITS[split]} set. Check its paths and filters.")
         self.extremes: tuple[float, float] | None = None  # of the floats that have been read
         self._digests = np.zeros(count, np.int64)  # 0 until the item is read
+        self._opened: list[str] = []  # by the last item
         self._rows = np.unique(np.random.RandomState(0).permutation(count)[:_TRIED]).tolist()
         self.tried, labels, self.random = self._try()
         if not all(map(np.array_equal, map(np.asarray, self._try()[0]), map(np.asarray, self.tried))):
@@ -125,8 +127,8 @@ class Items(Source):
                 )
         return plain
 
-    def steps(self, scale: Scale) -> list[Step] | None:
-        """What the Dataset does to an image. None unless these give its items, also for an image of another size."""
+    def steps(self, scale: Scale, decoder: Decoder) -> list[Step] | None:
+        """What the Dataset does to a file. None unless these give its items, also for an image of another size."""
         inner = _innermost(self._dataset)
         transform: Any = getattr(inner, "transform", None)
         steps = [step for step in describe(transform) if step != TO_FLOATS or _is_float(self.tried[0])]
@@ -139,11 +141,13 @@ class Items(Source):
 
         with suppress(Exception), patch.object(inner, "transform", watched) if transform else nullcontext():
             for row, probes in [*((row, False) for row in self._rows), (self._rows[0], True)]:
-                with reads_aside() as opened:
-                    item = self._item(row)[0]
+                item = self._item(row)[0]
                 image: Any = given[-1] if transform else item
-                expected = run_steps(steps, image.convert("RGB"))
-                if not _are_alike(scale.to_levels(item), expected) or not (probes or _has_size_of(image, opened)):
+                # Where it opened files, they also show what it did before its `transform`.
+                with reads_aside():
+                    starts = [] if probes else [decoder.read(file) for file in _pictures(self._opened)]
+                its_steps, levels = [GREY] * (image.mode == "L") + steps, scale.to_levels(item)
+                if not any(_are_alike(levels, run_steps(its_steps, each)) for each in starts or [image.convert("RGB")]):
                     return None
             return None if self.random else [GREY] * all(image.mode == "L" for image in given or [item]) + steps
         return None
@@ -169,7 +173,7 @@ class Items(Source):
                 plain = copy.copy(inner)
                 plain.transform = getattr(_innermost(pair[1]), "transform", inner.transform)
                 self._dataset = Subset(plain, _places(self._dataset).tolist())
-        with running(self.name(row)), reads_aside():
+        with running(self.name(row)), reads_aside() as self._opened:
             item = self._dataset[row]
         if isinstance(item, Mapping):
             item = [next((item[key] for key in keys if key in item), None) for keys in _ITEM_KEYS]
@@ -187,7 +191,10 @@ def load_own(target: str, root: str | None, request: Request) -> Dataset:
         splits = list(map(balanced_sample, (Stream.of(each, each.labels, side) for each in sources), request.limits))
         floats = [any(map(_is_float, source.tried)) for source in sources]
         scale = _stated_scale(target, datasets, floats, request.decoder)
-        steps = sources[1].steps(scale or Scale())
+        inner, decoder = _innermost(datasets[0]), request.decoder
+        if isinstance(inner, DatasetFolder) or isinstance(sources[1].tried[0], Tensor):  # these have dropped the alpha
+            decoder = replace(decoder, background=None)
+        steps = sources[1].steps(scale or Scale(), decoder)
         if scale is None and any(floats):
             # Steps that give the items show the test set's scale, and a few training items then show a mistake.
             for source, split in zip(sources, splits, strict=True):
@@ -209,9 +216,6 @@ def load_own(target: str, root: str | None, request: Request) -> Dataset:
     if scale.statistics:
         mean, std = scale.statistics
         dataset = replace(dataset.refined(repr(scale.statistics).encode()), mean=mean, std=std)
-    inner, decoder = _innermost(datasets[0]), request.decoder
-    if isinstance(inner, DatasetFolder) or isinstance(sources[1].tried[0], Tensor):  # these have dropped the alpha
-        decoder = replace(decoder, background=None)
     if steps is None and any(floats) and scale.statistics is None:  # so that a part of the data gets the same scale
         decoder = replace(decoder, pixel_range=(scale.black, scale.white))
     dataset = replace(dataset, steps=steps if scale.is_pixels else None, is_pixels=scale.is_pixels, decoder=decoder)
@@ -237,13 +241,12 @@ def _are_alike(first: Picture, second: Picture) -> bool:
     return one.shape == other.shape and np.abs(one.astype(float) - other).mean() < 1
 
 
-def _has_size_of(image: Image.Image, opened: list[str]) -> bool:
-    """False if the Dataset opened an image file, and resized or cropped that by itself."""
-    sizes = []
-    for path in list(opened):
-        with suppress(OSError), Image.open(path) as file:
-            sizes.append(sorted(file.size))
-    return not sizes or sorted(image.size) in sizes
+def _pictures(paths: list[str]) -> list[str]:
+    found = []
+    for path in dict.fromkeys(paths):
+        with suppress(Exception), reads_aside(), Image.open(path) as file:
+            found += [path] * (file.format not in NOT_PICTURES)
+    return found
 
 
 def _call(target: str, root: str | None) -> Sequence[Any]:
