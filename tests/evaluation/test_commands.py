@@ -59,6 +59,25 @@ def photos():
 
     steps = T.Compose([T.Resize((14, 16)), T.CenterCrop(12), T.ToTensor(), T.Normalize(0.5, 0.25)])
     return torch.utils.data.random_split(datasets.ImageFolder("photos/train", steps), [0.75, 0.25])
+
+
+class Transformed:
+    def __init__(self, part, transform):
+        self.part, self.transform, self.classes = part, transform, part.dataset.classes
+
+    def __len__(self):
+        return len(self.part)
+
+    def __getitem__(self, index):
+        image, label = self.part[index]
+        return self.transform(image), label
+
+
+def wrapped():
+    from torchvision import datasets, transforms as T
+
+    first, second = torch.utils.data.random_split(datasets.ImageFolder("photos/train"), [0.75, 0.25])
+    return Transformed(first, T.RandomCrop(12)), Transformed(second, T.CenterCrop(12))
 """
 
 
@@ -423,6 +442,14 @@ def test_a_datasets_own_split_and_resizing_are_repeated(evaluated, refused, is_e
     if not is_earlier:
         found = evaluated(folder, "--run-code", "--data", "mine:photos")
         assert "without" in found["data"]
+
+
+def test_a_datasets_training_files_are_known_in_a_folder_and_under_another_transform(evaluated):
+    folder, _ = train("model.name=mine:Net", "data.name=mine:wrapped", "data.workers=0")
+    assert_as_in_training(evaluated(folder, "--run-code"), folder)
+    assert_as_in_training(evaluated(folder, "--run-code", "--data", "photos/train"), folder)
+    add_photo("photos/train/green/00.png")
+    assert "without" in evaluated(folder, "--run-code", "--data", "mine:wrapped")["data"]
 
 
 def test_evaluate_takes_the_folders_that_training_took(evaluated):

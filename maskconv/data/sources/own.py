@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -57,6 +58,7 @@ class Items(Source):
         self.extremes: tuple[float, float] | None = None  # of the floats that have been read
         self._digests = np.zeros(count, np.int64)  # 0 until the item is read
         self._opened: list[str] = []  # by the last item
+        self._files: dict[int, str] | None = {}  # of the items that opened one, until `identities` takes them
         self._rows = np.unique(np.random.RandomState(0).permutation(count)[:_TRIED]).tolist()
         self.tried, labels, self.random = self._try()
         if not all(map(np.array_equal, map(np.asarray, self._try()[0]), map(np.asarray, self.tried))):
@@ -92,6 +94,8 @@ class Items(Source):
         self.labels[row] = label
         if not self._digests[row]:
             self._digests[row] = digest((pixels := np.asarray(image)).tobytes())
+            if self._files is not None and len(files := _pictures(self._opened)) == 1:
+                self._files[row] = files[0]
             if _is_float(image):
                 values = *(self.extremes or ()), float(np.min(pixels)), float(np.max(pixels))
                 self.extremes = min(values), max(values)
@@ -112,6 +116,17 @@ class Items(Source):
             return Files([os.fspath(inner.samples[place][0]) for place in places]).digests(torch.arange(len(rows)))
         self.survey(rows.numpy())
         return self._digests[rows.numpy()]
+
+    def identities(self, rows: Tensor) -> Tensor:
+        """`digests`, but an item with a file of its own is known by that, in a folder and under any transform."""
+        digests, files = torch.from_numpy(self.digests(rows)), self._files or {}
+        self._files = None
+        if getattr(_innermost(self._dataset), "data_version", None) is None:  # or not all items have been read
+            paths = {place: files[row] for place, row in enumerate(rows.tolist()) if row in files}
+            counts = Counter(paths.values())
+            if own := {place: path for place, path in paths.items() if counts[path] == 1}:
+                digests[list(own)] = torch.from_numpy(Files([*own.values()]).digests(torch.arange(len(own))))
+        return digests
 
     def unaugmented(self) -> Source:
         """The same items under the test set's `transform`."""
@@ -212,7 +227,7 @@ def load_own(target: str, root: str | None, request: Request) -> Dataset:
             train, test = map(_with_labels, splits, sources)
             first, second = Split(decoded[0].images, train.labels), Split(decoded[1].images, test.labels)
             dataset = replace(make_dataset(target, first, second, _classes(*sources)), has_deep_images=is_deep)
-        roster = Roster(train.digests(), test.digests(), test.labels, held_out=True)
+        roster = Roster(sources[0].identities(train.rows), sources[1].identities(test.rows), test.labels, held_out=True)
     if scale.statistics:
         mean, std = scale.statistics
         dataset = replace(dataset.refined(repr(scale.statistics).encode()), mean=mean, std=std)
