@@ -30,6 +30,7 @@ def flat(folders, tmp_path):
     ("header", "line"),
     [
         ("file,label,split\n", "{0},{1},{2}\n"),
+        ("Photos, 2024;;\nName;Pets;\nfile;label;split\n", "{0};{1};{2}\n"),
         ("\ufeffMy pets;;\r\n;;\r\nFile name;Class;Set\r\n", '"images\\{0}"; {1} ;{2}\r\n;;\r\n'),
         ("sep=\t\n\tSPLIT\tnotes\tCategory\timage_id\n", '7\t{2}\t"a\tb\nc"\t{1}\t{3}\n'),
         (",path,diagnosis,split\n", "1,C:/Users/me/images/{0},{1},{2}\n1,./images/{0},{1},{2}\n"),

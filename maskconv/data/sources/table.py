@@ -131,7 +131,9 @@ def _rows(table: Path, split: str, label_headers: set[str]) -> Iterator[Row]:
     """`label_headers` are those of the tables before, and gain this one's."""
     try:
         text = table.read_text(encoding="utf-8-sig") + "\n\n"  # only an open quote reaches the last, empty line
-        found = next(filter(None, (_below_header(table, text, mark, label_headers) for mark in _SEPARATORS)), None)
+        # A title such as "Photos, 2024" would pass for a header with an unusual name for its labels, so those are last.
+        tries = ((mark, named) for named in (True, False) for mark in _SEPARATORS)
+        found = next(filter(None, (_below_header(table, text, *each, label_headers) for each in tries)), None)
     except (UnicodeError, csv.Error) as error:
         raise UserError(f'{table} is not CSV in UTF-8 ({error}). Save it as "CSV UTF-8".') from error
     if found is None:
@@ -161,7 +163,7 @@ def _rows(table: Path, split: str, label_headers: set[str]) -> Iterator[Row]:
 
 
 def _below_header(
-    table: Path, text: str, separator: str, label_headers: set[str]
+    table: Path, text: str, separator: str, named: bool, label_headers: set[str]
 ) -> tuple[list[str], Lines, tuple[int, int, int]] | None:
     """The header, the numbered lines after it, and the columns of file, label and split. Titles are passed over."""
     lines = _lines(text, separator)
@@ -170,7 +172,8 @@ def _below_header(
             break
         file, label, part = (_column(table, header, names) for names in (_FILE_HEADERS, _LABEL_HEADERS, _SPLIT_HEADERS))
         others = [column for column, name in enumerate(header) if name and column not in (file, part)]
-        if label is None and len(others) == 1 and (not label_headers or fold(header[others[0]]) in label_headers):
+        is_last_resort = not named and label is None and len(others) == 1
+        if is_last_resort and (not label_headers or fold(header[others[0]]) in label_headers):
             label = others[0]  # such as "diagnosis"
         if file is not None and label is not None:
             return header, lines, (file, label, len(header) if part is None else part)
