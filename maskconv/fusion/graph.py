@@ -86,12 +86,16 @@ class _Chain:
     def __init__(self, first: fx.Node, dtype: torch.dtype) -> None:
         self.nodes: list[Any] = [first]
         self._dtype = dtype
+        self.updates_statistics = False
 
     def following(self, last: Any = None) -> Any:
-        """The node that could come next. The stage will run in its place, so nothing in between may write."""
+        """The node that could come next.
+
+        The stage will run in its place, so nothing in between may write, or read statistics that it has yet to update.
+        """
         last = last or self.nodes[-1]
         between = last.next
-        while between not in last.users and operations.writes_no_floats(between):
+        while between not in last.users and not self.updates_statistics and operations.writes_no_floats(between):
             between = between.next
         return between if list(last.users) == [between] and is_image(between, self._dtype) else None
 
@@ -133,6 +137,7 @@ def _replace(first: Any, stage: Stage) -> None:
         input, weight, bias, *_ = Convolution(*first.args, **first.kwargs)
         convolution = [weight, first.meta.get("masked", [None, None])[1], bias]
         norm, stage.uses_the_batch = chain.take_norm()
+    chain.updates_statistics = stage.uses_the_batch
     residual = chain.take_sum()
     if (node := chain.following()) and (activation := operations.activation_of(node)):
         chain.nodes.append(node)

@@ -101,6 +101,17 @@ def test_each_call_gives_its_own_result(habit):
         close(fast(x), reference(x))
 
 
+def test_statistics_are_read_after_their_update():
+    def code(self, x):
+        y = self.body[1](self.body[0](x))
+        twice = 2 * self.body[1].running_mean
+        return y.relu(), twice
+
+    model = Net(code)
+    _, twice = maskconv.Fused(model)(1 + torch.randn(2, 3, 7, 7))
+    close(twice, 2 * model.body[1].running_mean)
+
+
 @torch.no_grad()
 def test_clipped_or_transposed_weights_are_noticed():
     model, x = layers().eval(), torch.randn(2, 3, 7, 7)
