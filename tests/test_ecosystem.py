@@ -361,5 +361,5 @@ def test_fx_quantising_points_to_restore(layer):
 def test_prepare_qat_points_to_restore_for_a_transform():
     model = maskconv.convert(quantisable(), weight_transform=maskconv.BinaryConnect())
     model.qconfig = quantization.get_default_qat_qconfig()
-    with pytest.raises(ValueError, match="restore"):
+    with pytest.raises(TypeError, match="restore"):
         quantization.prepare_qat(model)
