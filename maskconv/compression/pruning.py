@@ -94,6 +94,10 @@ def _report(pruned: nn.Module, compressor: Compressor, sparsity: float | None) -
     if misfits:
         message = f"The pattern does not fit {listing(misfits)}. {said} Left whole:{list_reasons(misfits)}"
         warnings.warn(message, MaskWarning, stacklevel=3)
+    in_frozen = sum(weight.numel() for name in study.frozen for weight in pruned.get_submodule(name).parameters())
+    if sparsity and gone < sparsity / 2 and in_frozen > total / 2:
+        message = f"{said} Most are in frozen layers, which stay as they are. Call model.requires_grad_() first."
+        warnings.warn(message, MaskWarning, stacklevel=3)
     in_linear = sum(layer.weight.numel() for layer in pruned.modules() if isinstance(layer, nn.Linear)) / total
     if sparsity and gone < sparsity / 2 and in_linear > 0.5 and not compressor.linear:
         hint = f"Linear layers hold {in_linear:.0%}, and linear=True prunes those too."

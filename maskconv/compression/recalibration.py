@@ -13,6 +13,7 @@ from maskconv.compression.study import studying
 from maskconv.surgery.convert import Model
 from maskconv.utils.arguments import check_module
 from maskconv.utils.calling import call, copy_model, tensors_in, unwrap
+from maskconv.utils.examples import outputs_on, relative_difference
 from maskconv.utils.private import _BatchNorm
 
 _LEAST_SAMPLES = 32  # in one pass, as the variance within a smaller one is too low
@@ -39,7 +40,10 @@ def recalibrate(model: Model, batches: Iterable[Any], *, samples: int = 2048, pr
     with studying(model):
         copy = copy_model(unwrap(model))
         copy.eval()
-        inputs = list(joined(read_inputs(batches, samples, copy), _LEAST_SAMPLES))
+        inputs = read_inputs(batches, samples, copy)
+        larger = list(joined(inputs, _LEAST_SAMPLES))
+        if len(larger) < len(inputs) and _keeps_samples_apart(copy, inputs[0], larger[0]):
+            inputs = larger
         for norm in _norms(copy):
             norm.training = True
             norm.register_forward_pre_hook(weigh, with_kwargs=True)
@@ -53,6 +57,15 @@ def recalibrate(model: Model, batches: Iterable[Any], *, samples: int = 2048, pr
             norm.running_mean.copy_(measured.running_mean)
             norm.running_var.copy_(measured.running_var)
     return model
+
+
+def _keeps_samples_apart(model: nn.Module, first: Any, with_others: Any) -> bool:
+    """False for a model that takes a batch as one whole, such as a clip's frames."""
+    try:
+        alone, together = (outputs_on(model, [for_model(input, model)]) for input in (first, with_others))
+        return relative_difference([b[: len(a)] for a, b in zip(alone, together, strict=True)], alone) < 1e-2
+    except Exception:  # a model refuses another batch size in no particular way
+        return False
 
 
 def _norms(model: nn.Module) -> list[Any]:

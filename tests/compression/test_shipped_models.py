@@ -254,3 +254,19 @@ def test_shrink_takes_every_channel_that_was_paid_for_and_passes_over_a_filter_t
     small = maskconv.shrink(compressed(dense, x.split(16), macs=0.4, pattern="channel"), x[:1])
     assert maskconv.summary(small, x).macs <= 0.6 * maskconv.summary(dense, x).macs
     assert not small.stem[0].weight[:3].any()
+
+
+def test_recalibrate_joins_no_batches_of_a_model_that_mixes_their_samples():
+    class Clip(nn.BatchNorm2d):
+        def forward(self, frames):
+            return super().forward(frames - frames.mean(0))
+
+    clips = [torch.randn(8, 3, 6, 6) + 5 * torch.randn(1, 3, 1, 1) for _ in range(8)]
+    expected = torch.cat([clip - clip.mean(0) for clip in clips]).var((0, 2, 3))
+    torch.testing.assert_close(maskconv.recalibrate(Clip(3), clips).running_var, expected, rtol=0.01, atol=0)
+
+
+def test_a_frozen_backbone_gets_a_warning():
+    model = nn.Sequential(nn.Conv2d(3, 16, 3).requires_grad_(False), nn.ReLU(), nn.Conv2d(16, 4, 1))
+    with pytest.warns(maskconv.MaskWarning, match="requires_grad_"):
+        maskconv.compress(model, torch.randn(32, 3, 6, 6).split(16), 0.5, progress=False)

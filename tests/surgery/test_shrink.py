@@ -309,3 +309,15 @@ def test_a_model_with_the_users_own_convolution_shrinks():
     small = maskconv.shrink(maskconv.prune(model, 0.5, pattern="channel", example_input=x, conv=my_conv), x)
     assert small[0].out_channels == 4
     torch.testing.assert_close(small(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore::maskconv.NothingToShrink")
+def test_a_constant_that_holds_only_from_the_examples_size_up_is_not_folded():
+    class PadsSmallMaps(nn.Module):
+        def forward(self, x):
+            return nn.functional.pad(x, (0, 1)) if x.shape[-1] < 8 else x
+
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), PadsSmallMaps(), nn.Conv2d(8, 4, 1)).requires_grad_(False)
+    model[0].weight[:4], model[0].bias[:4] = 0, 1
+    images = torch.randn(1, 3, 6, 6)
+    torch.testing.assert_close(maskconv.shrink(model, torch.randn(1, 3, 8, 8))(images), model(images))

@@ -11,7 +11,7 @@ from maskconv.masks.channels.attention import join_attention, split_attention
 from maskconv.masks.channels.cutting import WeightLayer, live_channels
 from maskconv.masks.make import MaskWarning, list_reasons
 from maskconv.surgery.convert import restore
-from maskconv.surgery.shrink.checking import Reference, second_example
+from maskconv.surgery.shrink.checking import Reference, other_sizes
 from maskconv.surgery.shrink.features import measure_features, update_features
 from maskconv.surgery.shrink.removal import Removal, dead_filters_left, survey, with_removals
 from maskconv.utils.calling import Model, copy_model
@@ -31,7 +31,7 @@ def shrink(model: Model, example_input: Example, *, other_inputs: Sequence[Examp
     """A stock copy of `model` without the channels that have no effect in evaluation mode. `model` is not changed.
 
     A channel goes if no layer reads it, or if it is a constant that its readers can take into their biases (a layer
-    without a bias then gets one). The result is tested on the examples, and on noise of another size. A `MaskWarning`
+    without a bias then gets one). The result is tested on the examples, and on noise of other sizes. A `MaskWarning`
     names the layers that keep dead filters. If nothing can go, it warns with `NothingToShrink` and returns a full copy.
 
     `other_inputs` lists more examples, for the paths through the model that `example_input` does not take. Channels
@@ -53,7 +53,7 @@ def shrink(model: Model, example_input: Example, *, other_inputs: Sequence[Examp
                 "Pass a real input, and look for NaN in the weights."
             )
         split_attention(stock)
-        checked = [*examples, second_example(stock, example_input)] if exact else []
+        checked = [*examples, *other_sizes(stock, example_input)] if exact else []
         left: dict[str, str] = {}
         reason = _NO_FREE_CHANNEL
         while _has_dead_channels(small):  # removing a filter can leave unread the channels that it alone read

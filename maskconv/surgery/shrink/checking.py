@@ -4,6 +4,7 @@ A detector decodes and sorts boxes, and a segmenter may take an argmax. Rounding
 compared before that, and the narrower model goes on from the full one's values.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -20,29 +21,32 @@ from maskconv.utils.examples import Example, map_floats, outputs_on, relative_di
 from maskconv.utils.private import tree_map_only
 
 
-def second_example(model: nn.Module, example: Example) -> Example:
-    """Noise like `example`, at another size if the model takes one.
+def other_sizes(model: nn.Module, example: Example) -> list[Example]:
+    """Noise like `example`, larger and smaller if the model takes that, and else at the same size.
 
-    That is about twice as large, so that the deepest feature maps grow too, and odd in place of even if it can be.
+    Twice and half the size change the deepest feature maps too. Each is odd in place of even if it can be.
     """
     generator = torch.Generator().manual_seed(0)
 
     def noise(like: Example) -> Example:
         return map_floats(lambda tensor: torch.randn(tensor.shape, generator=generator).to(tensor), like)
 
-    def grown(axes: tuple[int, ...], flip: bool, tensor: Tensor) -> Tensor:
+    def resized(factor: float, axes: tuple[int, ...], flip: bool, tensor: Tensor) -> Tensor:
         for axis in axes if tensor.dim() > 2 else ():
             length = tensor.shape[axis]
-            indices = torch.arange(2 * length + (flip and length % 2 == 0), device=tensor.device)
+            indices = torch.arange(math.ceil(factor * length) + (flip and length % 2 == 0), device=tensor.device)
             tensor = tensor.index_select(axis, indices % length)
         return tensor
 
-    same, model = noise(example), copy_model(model)
-    for axes, flip in product([(-2, -1), (-1,), (-2,)], [True, False]):  # images, signals and tokens
-        with suppress(Exception):  # models refuse a size in every conceivable way
-            outputs_on(model, [other := noise(tree_map_only(Tensor, partial(grown, axes, flip), same))])
-            return other
-    return same
+    same, model, found = noise(example), copy_model(model), []
+    for factor in (2, 0.5):
+        for axes, flip in product([(-2, -1), (-1,), (-2,)], [True, False]):  # images, signals and tokens
+            with suppress(Exception):  # models refuse a size in every conceivable way
+                other = noise(tree_map_only(Tensor, partial(resized, factor, axes, flip), same))
+                if not any(output.isnan().any() for output in outputs_on(model, [other])):
+                    found.append(other)
+                    break
+    return found or [same]
 
 
 class Reference:
