@@ -29,7 +29,7 @@ class Flow:
         return [torch.from_numpy(array) for array in self._values[name]]
 
     def change(self, name: str, function: Callable[[Tensor], Tensor]) -> None:
-        self._values[name] = [function(batch).numpy() for batch in self[name]]
+        self._values[name] = [_kept(function(batch).numpy()) for batch in self[name]]
 
     def fork(self) -> "Flow":
         other = copy.copy(self)
@@ -44,9 +44,8 @@ class Flow:
             session = self._open(node, inputs, constants)
         elif (session := self._sessions.get(self.done)) is None:
             session = self._sessions[self.done] = self._open(own, inputs, ())
-        results = [
-            session.run(None, dict(zip(inputs, each, strict=True))) for each in zip(*inputs.values(), strict=True)
-        ]
+        feeds = (dict(zip(inputs, each, strict=True)) for each in zip(*inputs.values(), strict=True))
+        results = [list(map(_kept, session.run(None, feed))) for feed in feeds]
         self._values |= zip(filter(None, own.output), map(list, zip(*results, strict=True)), strict=True)
         for name in inputs:
             if self._last_read[name] == self.done and name not in self._graph.ends:
@@ -82,6 +81,11 @@ class Flow:
         options.enable_cpu_mem_arena = False  # each node's would keep all that it ever gave
         model = helper.make_model(graph, opset_imports=whole.model.opset_import, ir_version=whole.model.ir_version)
         return open_session(model, options)
+
+
+def _kept(value: Any) -> Any:
+    """A copy in NumPy's memory. Many of the runtimes' aligned blocks would fragment glibc's heap."""
+    return value.copy()
 
 
 def _declared(name: str, value: np.ndarray | list[np.ndarray]) -> Any:
