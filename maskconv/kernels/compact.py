@@ -172,7 +172,7 @@ def _cost(call: Call) -> float:
     kept = list(zip(sizes, shares[::-1] if geometry.transposed else shares, strict=True))
     live, cropped = math.prod(part.shape), part.shape[2:] != mask.shape[2:]
     work = {
-        "dense product": dense.work(call)["dense product"] * live / mask.size,
+        **{item: count * live / mask.size for item, count in dense.work(call).items()},
         "dense element": sum(size * share for size, share in kept),
         "dense weight": live,
         "compact element": sum(size * (1 + share) / 2 for size, share in kept if share < 1) + cropped * sizes[0] / 2,

@@ -17,6 +17,8 @@ Work = dict[str, float]
 _PRICES: Work = {
     "dense product": 0.7 if LANES == 8 else 0.6,  # the first is from a Zen 3
     "dense wide product": 0.15 if LANES == 8 else 0,  # on top, for the weight gradient of a filter over a wide map
+    "dense scalar product": 0.4,
+    "dense image": 2.0,
     "dense element": 1.3,
     "dense weight": 4.0,
     "packed call": 120_000,  # from a Zen 3, between other layers
@@ -30,15 +32,16 @@ _PRICES: Work = {
     "sparse element": 0.35,
     "sparse single": 0.85,
     "sparse weight": 4.3,
-    "sparse call": 350_000,
+    "sparse call": 150_000 if LANES == 16 else 350_000,
 }
 
 
-def is_small(input: Tensor, weight: Tensor) -> bool:
+def is_small(input: Tensor, weight: Tensor, learns: bool) -> bool:
     """Whether the dense kernel is done before another has started. It needs no look at the mask."""
     weights = weight.numel()
     products = input.numel() // (input.shape[1] or 1) * weights
-    return products < 8e6 and weights < 1e5
+    is_depthwise = weight.shape[1:2] == (1,)
+    return products < (1e6 if learns and is_depthwise else 8e6) and weights < 1e5
 
 
 def nanoseconds(work: Work, shares: float = math.inf) -> float:

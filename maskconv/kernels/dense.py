@@ -88,16 +88,24 @@ def work(call: Call) -> Work:
     # Each group fills whole registers, except that depthwise layers have kernels of their own.
     rows = weight_shape[0] // geometry.groups
     filled = 1 if rows == 1 else rows / (math.ceil(rows / LANES) * LANES)
-    slowness = 1.0
-    if call.input.dtype == torch.bfloat16:  # estimates; a processor without it emulates it
+    slowness, is_bfloat16 = 1.0, call.input.dtype == torch.bfloat16
+    if is_bfloat16:  # the first is an estimate; a processor without it emulates it
         slowness = 0.15 if cpu_has_matrix_units() else 0.5 if cpu_has_bfloat16() else 10
-    products = positions * math.prod(weight_shape) / LANES / filled * slowness
-    return {
+    weights, strides = math.prod(weight_shape), math.prod(geometry.stride)
+    products = positions * weights / LANES / filled * slowness
+    elements = math.prod(input_shape) + math.prod(output_shape)
+    total = {
         "dense product": products,
         "dense wide product": products if weight_shape[-1] > 1 and output_shape[-1] >= 64 else 0,
-        "dense element": (math.prod(input_shape) + math.prod(output_shape)) * (0.5 if rows == 1 else 1),
-        "dense weight": math.prod(weight_shape),
+        "dense element": elements * (0.5 if rows == 1 else 1) * (0.7 if is_bfloat16 else 1),
+        "dense weight": weights,
     }
+    if call.learns and is_bfloat16:  # oneDNN passes over the whole weight gradient for each image, however small
+        total["dense image"] = input_shape[0] * weights / LANES
+    # oneDNN has no vector kernel for the weight gradient of these depthwise layers.
+    if call.learns and rows == 1 < geometry.groups and (weight_shape[-1] > 3 or (is_bfloat16 and strides > 1)):
+        total["dense scalar product"] = positions * weights * (2 * strides if is_bfloat16 else 1)
+    return total
 
 
 KERNEL = Kernel(lambda input: True, lambda call: nanoseconds(work(call)) * _MARGIN, lambda call: None)

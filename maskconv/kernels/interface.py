@@ -53,6 +53,7 @@ class Call(NamedTuple):
     mask: np.ndarray  # of the weight's shape
     geometry: Geometry
     kept: dict[tuple[object, ...], Any]  # for what kernels want to use again, until the mask changes
+    learns: bool = False  # whether the weight's gradient will be wanted
 
 
 class Kernel(NamedTuple):

@@ -42,10 +42,10 @@ class _Plans:
         layout = mask.device, on_host.shape, on_host.stride()
         return self._layout == layout and self._bytes == on_host.numpy().ravel("K").data
 
-    def get(self, input: Tensor, weight: Tensor, geometry: Geometry, kernel: str) -> Plan | None:
-        key = input.shape, input.stride(), input.dtype, weight.shape, geometry, kernel, torch.get_num_threads()
+    def get(self, input: Tensor, weight: Tensor, geometry: Geometry, kernel: str, learns: bool) -> Plan | None:
+        key = input.shape, input.stride(), input.dtype, weight.shape, geometry, kernel, learns, torch.get_num_threads()
         if key not in self._by_call:
-            call = Call(input, np.broadcast_to(self._values, weight.shape), geometry, self._kept)
+            call = Call(input, np.broadcast_to(self._values, weight.shape), geometry, self._kept, learns)
             with torch.inference_mode(False):
                 self._by_call[key] = _choose(call, kernel)
             if len(self._by_call) > _REMEMBERED_CALLS:
@@ -74,14 +74,15 @@ def plan(
 ) -> Plan | None:
     """The plan for this call, or None for the dense kernel. `mask` is bool and broadcasts to the weight."""
     plans, chosen = _plans.get(id(mask)), None
+    learns = weight.requires_grad and torch.is_grad_enabled()
     # A write through `.data` leaves no trace, so each call compares the mask with its plan's. That is quick on a CPU,
     # but would wait for a GPU, where "auto" is therefore dense.
-    is_dense = kernel == "dense" or (kernel == "auto" and (not input.is_cpu or costs.is_small(input, weight)))
+    is_dense = kernel == "dense" or (kernel == "auto" and (not input.is_cpu or costs.is_small(input, weight, learns)))
     if not is_dense and _may_skip_work(input, weight, bias, mask) and _is_valid(input, weight, bias, geometry):
         on_host = mask.cpu()
         if plans is None or not plans.describes(mask, on_host):
             plans = _plans[id(mask)] = _Plans(mask, on_host)
-        chosen = plans.get(input, weight, geometry, kernel)
+        chosen = plans.get(input, weight, geometry, kernel, learns)
     if plans is not None:
         plans.last_kernel = "dense" if chosen is None else chosen.name
     return chosen

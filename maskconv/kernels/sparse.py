@@ -205,7 +205,7 @@ def arranged(tensor: Tensor, last: bool) -> Tensor:
 
 
 def _cost(call: Call) -> float:
-    input, mask, geometry, _ = call
+    input, mask, geometry, *_ = call
     if input.dtype == torch.float64:  # the prices are those of single precision
         return math.inf
     both = passes(tuple(input.shape), mask.shape, geometry)
@@ -214,7 +214,7 @@ def _cost(call: Call) -> float:
 
 
 def count_work(call: Call, passes: Iterable[Pass], channels_last: bool) -> costs.Work:
-    _, mask, geometry, _ = call
+    _, mask, geometry, *_ = call
     total: costs.Work = defaultdict(float)
     for work in passes:
         taps = sum(len(segment.taps) for segment in work.segments)

@@ -162,6 +162,27 @@ def test_auto_goes_by_shape_and_density(channels, size, groups, density, expecte
     assert layer.kernel_name == expected
 
 
+@pytest.mark.parametrize(
+    ("settings", "shape", "density", "dtype"),
+    [
+        ({"kernel_size": 7, "padding": 3, "groups": 256}, (32, 256, 14, 14), 0.7, torch.float32),
+        ({"kernel_size": 3, "padding": 1, "groups": 256, "stride": 2}, (8, 256, 32, 32), 0.7, torch.bfloat16),
+        ({"kernel_size": 1}, (256, 1024, 2, 2), 0.5, torch.bfloat16),
+    ],
+)
+def test_auto_avoids_a_slow_dense_weight_gradient_only_in_training(monkeypatch, settings, shape, density, dtype):
+    monkeypatch.setattr(maskconv.kernels.dense, "cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr(maskconv.kernels.dense, "cpu_has_matrix_units", lambda: False)
+    layer = maskconv.MaskedConv2d(shape[1], shape[1], **settings).to(dtype)
+    layer.set_mask(torch.rand(layer.weight.shape) < density)
+    x = torch.randn(shape, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    with torch.no_grad():
+        layer(x)
+    assert layer.kernel_name == "dense"
+    layer(x)
+    assert layer.kernel_name == "sparse"
+
+
 def test_auto_skips_taps_that_meet_only_padding():
     layer = maskconv.MaskedConv2d(512, 512, 3, padding=1, mask=torch.ones(()))
     layer(torch.randn(32, 512, 1, 1))
