@@ -106,6 +106,14 @@ def test_a_word_among_numbers_is_refused_and_a_class_of_one_row_is_named(flat, c
     assert "only one of the class 'dgo'" in caplog.text
 
 
+def test_the_missing_value_of_r_is_no_class(flat):
+    root, rows = flat
+    lines = [f'"{row[0]}",{label}' for row, label in zip(rows, ['"cat"', '"dog"', "NA"] * 4, strict=True)]
+    (root / "labels.csv").write_text("\n".join(['"image","label"', *lines]))
+    with pytest.raises(UserError, match=r"Line 4 .* 'NA', which is how R"):
+        load(root)
+
+
 @pytest.mark.parametrize(("header", "message"), [("", "has no header"), ("file,class,category", "both columns")])
 def test_unclear_columns_are_refused(flat, header, message):
     root, rows = flat

@@ -207,7 +207,12 @@ def _class_name(cell: str) -> str:
 
 
 def _check_strays(rows: list[Row]) -> None:
-    """A class of one row is more often a slip than a class."""
+    """Labels that are more often a slip than a class."""
+    if unclear := next((row for row in rows if row.label == "NA"), None):
+        raise UserError(
+            f"{unclear.place} has the label 'NA', which is how R writes a missing one. "
+            "Label or remove such rows, or give that class another name."
+        )
     sizes = Counter(row.label for row in rows)
     words = [row for row in rows if not _NUMBER.fullmatch(row.label)]
     if len(words) == 1 and len(sizes) > 2:
