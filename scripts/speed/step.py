@@ -40,6 +40,7 @@ CASES: dict[str, tuple[Callable[[Bench], Any], tuple[str, ...]]] = {
     "fused-presets": (fused.presets, SPEED),
     "bfloat16": (fused.stock_in_bfloat16, SPEED),
     "fused-networks-training": (networks.training, SPEED),
+    "fused-networks-autocast": (networks.under_autocast, SPEED),
     "fused-networks-inference": (networks.inference, SPEED),
     "fused-choice": (fused.choice, ("Case", "`auto`, ms", "Forced, ms", "Speed")),
     "fused-inference-1": (partial(fused.inference, 1), AGAINST_ONNX),
@@ -57,7 +58,7 @@ def why_not(case: str, bench: Bench) -> str | None:
         return "fusion is for the CPU"
     if not bench.on_cpu and case in ("allocator", "bfloat16"):
         return "it is about the CPU"
-    if case == "fused-autocast" and not cpu_has_bfloat16():
+    if case.endswith("autocast") and not cpu_has_bfloat16():
         return "this processor has no bfloat16"
     if case.endswith(("memory", "allocator")) and not (
         bench.device.startswith("cuda") or Path("/proc/self/status").exists()

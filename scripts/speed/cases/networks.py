@@ -61,13 +61,15 @@ NETWORKS: dict[str, tuple[Callable[[], nn.Module], int, int]] = {
 }
 
 
-def _step(model: nn.Module, images: Tensor, layout: str = "channels_last") -> Step:
+def _step(bench: Bench, model: nn.Module, images: Tensor, layout: str = "channels_last") -> Step:
     model.to(memory_format=FORMATS[layout])  # type: ignore[call-overload]
     images = images.contiguous(memory_format=FORMATS[layout])
 
     def train() -> None:
         model.zero_grad()
-        model(images).square().mean().backward()
+        with bench.autocast():
+            output = model(images)
+        output.float().square().mean().backward()
 
     return train if model.training else inferring(model, images)
 
@@ -75,11 +77,11 @@ def _step(model: nn.Module, images: Tensor, layout: str = "channels_last") -> St
 def _against_stock(
     bench: Bench, label: str, stock: nn.Module, images: Tensor, rivals: dict[str, Step]
 ) -> Iterator[Row]:
-    layouts = {layout: _step(copy.deepcopy(stock), images, layout) for layout in FORMATS}
+    layouts = {layout: _step(bench, copy.deepcopy(stock), images, layout) for layout in FORMATS}
     trial = bench.medians(layouts)
     reference = layouts[min(trial, key=trial.__getitem__)]
     model = maskconv.convert(copy.deepcopy(stock))
-    fused = _step(maskconv.fuse(model, images), images)  # a new mask needs no new capture
+    fused = _step(bench, maskconv.fuse(model, images), images)  # a new mask needs no new capture
     for percent in 10, 50, 90:
         maskconv.prune(model, percent / 100, budget="uniform")
         arms = {f"{percent}%": fused, **(rivals if percent == 90 else {})}
@@ -92,10 +94,15 @@ def training(bench: Bench) -> Iterator[Row]:
     for name, (build, side, batch) in NETWORKS.items():
         torch.manual_seed(0)
         stock, images = build(), torch.randn(batch, 3, side, side)
-        lowered = copy.deepcopy(stock)
-        lowered.forward = torch.autocast("cpu", torch.bfloat16)(lowered.forward)  # type: ignore[method-assign]
-        rivals = {"stock in bfloat16": _step(lowered, images)} if cpu_has_bfloat16() else {}
-        yield from _against_stock(bench, f"{name}, training", stock, images, rivals)
+        rivals = {}
+        if cpu_has_bfloat16() and not bench.bfloat16:
+            rivals["stock in bfloat16"] = _step(replace(bench, bfloat16=True), copy.deepcopy(stock), images)
+        yield from _against_stock(bench, f"{name}, training{' under autocast' * bench.bfloat16}", stock, images, rivals)
+
+
+def under_autocast(bench: Bench) -> Iterator[Row]:
+    """Against stock under autocast."""
+    return training(replace(bench, bfloat16=True))
 
 
 def inference(bench: Bench) -> Iterator[Row]:
