@@ -113,7 +113,7 @@ class Stage:
             input, again = _as_stock(input), None
         else:
             input = _turned_last(input)
-        with nullcontext() if again is None or _saving_is_hooked() else _recomputing(input, again):
+        with nullcontext() if again is None or _saving_is_hooked() else _recomputing(input, again, mask):
             output = self._layer(input, weight, mask, bias)
         if turns_gradient and output.grad_fn is not None:
             output.grad_fn.register_hook(lambda grads, _: (grads[0], _as_stock(grads[1]), *grads[2:]))
@@ -177,12 +177,14 @@ def _saving_is_hooked() -> bool:
         return True
 
 
-def _recomputing(tensor: Tensor, again: Again) -> torch.autograd.graph.saved_tensors_hooks:
-    """Whoever saves `tensor` for the backward pass gets `again()` there."""
+def _recomputing(tensor: Tensor, again: Again, mask: Tensor | None) -> torch.autograd.graph.saved_tensors_hooks:
+    """The layer with `mask` gets `again()` in place of `tensor` in the backward pass, if its kernel wins that time."""
     reference = weakref.ref(tensor)
 
     def pack(saved: Tensor) -> Again:
-        return again if saved is reference() else partial(_unchanged, saved.detach(), _writes(saved))
+        if saved is reference() and last_kernel(mask) != "dense":
+            return again
+        return partial(_unchanged, saved.detach(), _writes(saved))
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed())
 

@@ -435,7 +435,7 @@ def test_second_derivatives_and_other_modes():
 @pytest.mark.parametrize("fault", [None, "repeat", "backward"])
 def test_the_twin_checks_the_fused_path(fault, monkeypatch):
     stock, x = MODELS["resnext"](), torch.randn(4, 3, 33, 33)
-    fast = maskconv.fuse(maskconv.prune(copy.deepcopy(stock), 0.8, budget="uniform"), x)
+    fast = maskconv.fuse(maskconv.prune(copy.deepcopy(stock), 0.8, budget="uniform", kernel="sparse"), x)
     if fault:  # the activation is forgotten
         right = getattr(batch_norm, fault)
         monkeypatch.setattr(
