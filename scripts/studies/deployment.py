@@ -152,7 +152,7 @@ def draw(accuracies: dict[Row, float], seconds: dict[Row, float], path: Path) ->
             place, below = (speed, max(accuracy, floor)), accuracy < floor
             axes.plot(*place, marker="v" if below else "o", color=colour)
             label = f"{row.label}: {accuracy:.1f}" if below else row.label
-            offset, side = ((-7, -3), "right") if colour == BLUE else ((6, 4), "left")
+            offset, side = ((-7, -3), "right") if colour == BLUE and row.file != "nncf" else ((6, 4), "left")
             axes.annotate(label, place, offset, textcoords="offset points", color=colour, ha=side)
         axes.set_xlim(0, 1.3 * max(speed for speed, _ in points.values()))
         axes.margins(y=0.12)
