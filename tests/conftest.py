@@ -28,10 +28,12 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.fixture(autouse=True)
-def same_precision_everywhere(monkeypatch):
-    """Or `precision=auto` would make the tests' figures depend on the processor."""
-    monkeypatch.setattr("maskconv.machine.hardware.cpu_has_bfloat16", lambda: False)
+@pytest.fixture(autouse=True, scope="session")
+def same_precision_everywhere():
+    """Or `precision=auto` would make the tests' figures depend on the processor, also in runs that tests share."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("maskconv.machine.hardware.cpu_has_bfloat16", lambda: False)
+        yield
 
 
 def pytest_runtest_setup(item):
