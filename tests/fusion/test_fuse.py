@@ -432,10 +432,13 @@ def test_second_derivatives_and_other_modes():
     close(torch.compile(fast, fullgraph=True, backend="eager")(x), model(x))
 
 
-@pytest.mark.parametrize("fault", [None, "repeat", "backward"])
-def test_the_twin_checks_the_fused_path(fault, monkeypatch):
+@pytest.mark.parametrize(
+    ("fault", "kernel"),
+    [(None, "auto"), (None, "sparse"), ("repeat", "sparse"), ("backward", "auto"), ("backward", "sparse")],
+)
+def test_the_twin_checks_the_fused_path(fault, kernel, monkeypatch):
     stock, x = MODELS["resnext"](), torch.randn(4, 3, 33, 33)
-    fast = maskconv.fuse(maskconv.prune(copy.deepcopy(stock), 0.8, budget="uniform", kernel="sparse"), x)
+    fast = maskconv.fuse(maskconv.prune(copy.deepcopy(stock), 0.8, budget="uniform", kernel=kernel), x)
     if fault:  # the activation is forgotten
         right = getattr(batch_norm, fault)
         monkeypatch.setattr(

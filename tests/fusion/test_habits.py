@@ -165,9 +165,11 @@ def test_the_gradient_of_a_residual_input_has_the_stock_layout(norm):
     assert torch.autograd.grad(maskconv.fuse(model, x)(x).sum(), x)[0].is_contiguous()
 
 
-def test_an_input_that_stock_does_not_keep_may_be_overwritten():
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_an_input_that_stock_does_not_keep_may_be_overwritten(is_sparse):
     model = nn.Sequential(nn.BatchNorm2d(3, affine=False), nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
-    maskconv.prune(model, 0.5, kernel="sparse")
+    if is_sparse:
+        maskconv.prune(model, 0.5, kernel="sparse")
 
     def gradient(net):
         x = torch.arange(150.0).sin().view(2, 5, 5, 3).movedim(3, 1)
@@ -189,9 +191,11 @@ def test_a_residual_may_be_overwritten_after_its_sum():
     close(*(torch.autograd.grad(net(x).sum(), model.last.weight) for net in (maskconv.Fused(model), model)))
 
 
-def test_checkpointing_frees_the_activations(monkeypatch):
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_checkpointing_frees_the_activations(is_sparse, monkeypatch):
     model, x, inputs = layers(nn.BatchNorm2d(4)), torch.randn(2, 3, 7, 7), []
-    maskconv.prune(model, 0.5, kernel="sparse")
+    if is_sparse:
+        maskconv.prune(model, 0.5, kernel="sparse")
     forward = batch_norm.forward
     monkeypatch.setattr(
         batch_norm,
